@@ -1,0 +1,51 @@
+//! A refused or failed request: a status, and `{"error": why}`.
+
+use http::StatusCode;
+use slotflow_query::QueryError;
+use warp::Reply;
+use warp::reply::Response;
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    status: StatusCode,
+    why: String,
+}
+
+impl Failure {
+    pub(super) fn new(status: StatusCode, why: impl Into<String>) -> Self {
+        Self { status, why: why.into() }
+    }
+
+    pub(super) fn bad_request(why: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, why)
+    }
+}
+
+impl From<QueryError> for Failure {
+    fn from(error: QueryError) -> Self {
+        let status = match error {
+            QueryError::Invalid(_) => StatusCode::BAD_REQUEST,
+            QueryError::NoSuchView(_) => StatusCode::NOT_FOUND,
+            QueryError::TooLarge | QueryError::OutOfMemory | QueryError::TimedOut => {
+                StatusCode::UNPROCESSABLE_ENTITY
+            }
+            QueryError::Filling | QueryError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
+            QueryError::Crashed => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        // The cause names files and hosts, which is for the operator and not for the client.
+        if let QueryError::Store(_) = error {
+            tracing::warn!("{}", slotflow_chain::describe(&error));
+        }
+        Self::new(status, error.to_string())
+    }
+}
+
+impl Reply for Failure {
+    fn into_response(self) -> Response {
+        warp::reply::with_status(
+            warp::reply::json(&serde_json::json!({"error": self.why})),
+            self.status,
+        )
+        .into_response()
+    }
+}

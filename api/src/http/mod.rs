@@ -1,0 +1,74 @@
+//! The HTTP routes.
+
+mod encode;
+mod failure;
+mod limit;
+mod reads;
+mod status;
+
+use std::sync::Arc;
+
+use bytes::Buf;
+use futures::{Stream, TryStreamExt};
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use warp::filters::BoxedFilter;
+use warp::reply::Response;
+use warp::{Filter, Reply};
+
+use self::failure::Failure;
+use crate::Services;
+use crate::websocket::rpc::{LARGEST_REQUEST, Session};
+
+pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
+    let handle = services.metrics.clone();
+    let metrics =
+        warp::path!("metrics").and(warp::get()).map(move || handle.render().into_response());
+    let json_rpc = warp::path::end().and(warp::post()).and(body(LARGEST_REQUEST)).map(
+        |request: Result<Vec<u8>, Failure>| {
+            let reply =
+                request.map(|request| Session::reply_over_http(&request).unwrap_or_default());
+            reply
+                .map(|reply| warp::reply::with_header(reply, CONTENT_TYPE, "application/json"))
+                .into_response()
+        },
+    );
+    let mut routes = metrics.or(json_rpc).unify().boxed();
+    let mut hint = "there is GET /metrics, and a WebSocket on any path";
+    if !services.relay_only {
+        routes = routes
+            .or(status::route(services.clone()))
+            .unify()
+            .or(reads::routes(services))
+            .unify()
+            .boxed();
+        hint = "there are GET /status, POST /sql, GET /views, GET /metrics, and a WebSocket on any path";
+    }
+    let unknown = warp::any().map(move || {
+        Failure::new(StatusCode::NOT_FOUND, format!("no such route: {hint}")).into_response()
+    });
+    routes.or(unknown).unify().boxed()
+}
+
+/// The request's body, unless it is over `limit`. warp's own limit refuses chunked bodies.
+fn body(limit: usize) -> BoxedFilter<(Result<Vec<u8>, Failure>,)> {
+    async fn collect(
+        limit: usize,
+        chunks: impl Stream<Item = Result<impl Buf, warp::Error>>,
+    ) -> Result<Vec<u8>, Failure> {
+        let chunks =
+            chunks.map_err(|error| Failure::bad_request(format!("cannot read the body: {error}")));
+        let append = async |mut body: Vec<u8>, mut chunk| {
+            if body.len() + Buf::remaining(&chunk) > limit {
+                return Err(Failure::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!("the body is over {limit} bytes"),
+                ));
+            }
+            bytes::BufMut::put(&mut body, &mut chunk);
+            Ok(body)
+        };
+        chunks.try_fold(Vec::new(), append).await
+    }
+    warp::body::stream().then(move |chunks| collect(limit, chunks)).boxed()
+}

@@ -1,0 +1,38 @@
+//! HTTP and WebSocket, on one port.
+//!
+//! Each protocol is a thin adapter over the live graph or the query engine. None holds logic about
+//! the chain or about a particular store.
+
+mod http;
+mod server;
+mod websocket;
+
+use std::sync::Arc;
+
+use metrics_exporter_prometheus::PrometheusHandle;
+use slotflow_dataflow::live::Live;
+use slotflow_query::Engine;
+use slotflow_sources::{SourceMonitor, ingest::Progress};
+use tokio::sync::watch;
+
+pub use server::serve;
+
+/// What the API serves from.
+pub struct Services {
+    /// Live subscriptions.
+    pub live: Live,
+    /// Queries and views, if there is a store.
+    pub engine: Option<Arc<Engine>>,
+    /// The sources.
+    pub sources: Vec<SourceMonitor>,
+    /// How far the sequencer has got.
+    pub progress: watch::Receiver<Progress>,
+    /// The metrics.
+    pub metrics: PrometheusHandle,
+    /// Serve only subscriptions and metrics, as spray does.
+    pub relay_only: bool,
+    /// Limit the queries that one address can have running.
+    pub rate_limit: bool,
+    /// A bearer of this key is not limited.
+    pub admin_key: Option<String>,
+}

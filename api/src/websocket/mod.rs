@@ -1,0 +1,108 @@
+//! JSON-RPC over WebSocket.
+//!
+//! tungstenite reads the client's frames. Ours are written by the [`outbox`], which shares payloads
+//! between clients and puts many in one write.
+
+mod outbox;
+pub(crate) mod rpc;
+
+use std::io::Cursor;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use http::header::{CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, UPGRADE};
+use http::{HeaderValue, Request, StatusCode};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use hyper_util::server::conn::auto::upgrade::downcast;
+use slotflow_dataflow::live::Live;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{Error, Message};
+use tokio_util::sync::CancellationToken;
+use warp::reply::Response;
+
+use self::outbox::{ControlWriter, Outbox};
+use self::rpc::Session;
+
+/// A request too big to be answered is still read, up to this size, so that it can be refused.
+const LARGEST_MESSAGE: usize = 16 << 20;
+/// How long a client that is being closed gets to read the reason.
+const LINGER: Duration = Duration::from_secs(300);
+
+/// If the request asks for a WebSocket, the response that grants it and the connection to come.
+pub(crate) fn accept<B>(request: &mut Request<B>) -> Option<(Response, OnUpgrade)> {
+    request
+        .headers()
+        .get(UPGRADE)
+        .filter(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))?;
+    let key = derive_accept_key(request.headers().get(SEC_WEBSOCKET_KEY)?.as_bytes());
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    response.headers_mut().extend([
+        (CONNECTION, HeaderValue::from_static("Upgrade")),
+        (UPGRADE, HeaderValue::from_static("websocket")),
+        (SEC_WEBSOCKET_ACCEPT, key.try_into().ok()?),
+    ]);
+    Some((response, hyper::upgrade::on(request)))
+}
+
+/// Serves one client until either side closes.
+pub(crate) async fn run(upgrade: OnUpgrade, live: Live, stop: CancellationToken) {
+    let Ok(Ok(parts)) = upgrade.await.map(downcast::<TokioIo<TcpStream>>) else { return };
+    let (reader, writer) = parts.io.into_inner().into_split();
+    let outbox = Arc::new(Outbox::new(writer));
+    let socket =
+        tokio::io::join(Cursor::new(parts.read_buf).chain(reader), ControlWriter(outbox.clone()));
+    let config = WebSocketConfig::default()
+        .read_buffer_size(4096)
+        .max_message_size(Some(LARGEST_MESSAGE))
+        .max_frame_size(Some(LARGEST_MESSAGE));
+    let mut messages = WebSocketStream::from_raw_socket(socket, Role::Server, Some(config)).await;
+
+    let connection = live.connect(outbox.clone()).await;
+    let mut session = Session::default();
+    let read = async {
+        loop {
+            match messages.next().await? {
+                Ok(request @ (Message::Text(_) | Message::Binary(_))) => {
+                    let (changes, reply) = session.handle(&request.into_data());
+                    live.request(connection, changes, reply.map(|reply| reply.into_bytes().into()))
+                        .await;
+                }
+                Ok(_) => {}
+                Err(Error::Capacity(_)) => {
+                    return Some((CloseCode::Size, "the message is too big"));
+                }
+                Err(_) => return Some((CloseCode::Protocol, "not valid WebSocket")),
+            }
+        }
+    };
+    let farewell = tokio::select! {
+        biased;
+        () = stop.cancelled() => Some((CloseCode::Away, "the server is stopping")),
+        overflow = outbox.pump() => overflow.map(|reason| (CloseCode::Policy, reason)),
+        fault = read => fault,
+    };
+    if let Some((code, reason)) = farewell {
+        outbox.close(session.last_words(code != CloseCode::Away, reason), code, reason);
+    }
+    live.request(connection, session.unsubscribe_all(), None).await;
+    live.disconnect(connection).await;
+
+    // Closing with input unread would reset the connection, and the client would lose the reason.
+    let discard = async { while let Some(Ok(_)) = messages.next().await {} };
+    let finish = async {
+        if stop.is_cancelled() {
+            outbox.drain().await
+        } else {
+            _ = tokio::join!(outbox.drain(), discard)
+        }
+    };
+    _ = tokio::time::timeout(LINGER, finish).await;
+}

@@ -1,0 +1,169 @@
+//! The JSON-RPC methods of one connection, with spray's codes and messages.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use slotflow_dataflow::live::{Change, SubscriptionId};
+use slotflow_operators::live::{Query, QueryError};
+
+pub(super) const NOTIFICATION_HEAD: &str =
+    r#"{"jsonrpc":"2.0","method":"sprayNotification","params":{"subscription":"#;
+pub(super) const NOTIFICATION_RESULT: &str = r#","result":"#;
+pub(super) const NOTIFICATION_TAIL: &str = "}}";
+
+pub(crate) const LARGEST_REQUEST: usize = 257 << 10;
+const MOST_SUBSCRIPTIONS: usize = 10_000;
+
+#[derive(Deserialize)]
+struct Call<'a> {
+    jsonrpc: String,
+    /// Absent in a notification, which gets no reply. It may be present and null.
+    #[serde(default, deserialize_with = "present")]
+    id: Option<Value>,
+    method: String,
+    #[serde(borrow)]
+    params: Option<&'a RawValue>,
+}
+
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(deserializer).map(Some)
+}
+
+struct Refusal {
+    code: i32,
+    message: String,
+    data: Option<String>,
+}
+
+impl Refusal {
+    fn new(code: i32, message: &str) -> Self {
+        Self { code, message: message.into(), data: None }
+    }
+
+    fn invalid_params(why: impl ToString) -> Self {
+        Self { data: Some(why.to_string()), ..Self::new(-32602, "Invalid params") }
+    }
+
+    fn over_limit(code: i32, message: &str, limit: usize) -> Self {
+        Self { data: Some(format!("Exceeded max limit of {limit}")), ..Self::new(code, message) }
+    }
+
+    fn invalid_request(id: &Value) -> Value {
+        Self::new(-32600, "Invalid request").reply(id)
+    }
+
+    fn reply(self, id: &Value) -> Value {
+        let mut error = json!({"code": self.code, "message": self.message});
+        if let Some(data) = self.data {
+            error["data"] = data.into();
+        }
+        json!({"jsonrpc": "2.0", "id": id, "error": error})
+    }
+}
+
+/// A connection's subscriptions.
+#[derive(Default)]
+pub(crate) struct Session {
+    subscriptions: HashSet<SubscriptionId>,
+    /// Plain HTTP has nowhere to send notifications.
+    is_http: bool,
+}
+
+impl Session {
+    /// The reply to a request that came by plain HTTP.
+    pub(crate) fn reply_over_http(request: &[u8]) -> Option<String> {
+        Self { is_http: true, ..Self::default() }.handle(request).1
+    }
+
+    /// What a request or a batch of them changes, and the reply to it.
+    pub(super) fn handle(&mut self, request: &[u8]) -> (Vec<Change>, Option<String>) {
+        let mut changes = Vec::new();
+        let reply = if request.len() > LARGEST_REQUEST {
+            Some(
+                Refusal::over_limit(-32007, "Request is too big", LARGEST_REQUEST)
+                    .reply(&Value::Null),
+            )
+        } else if let Ok(batch) = serde_json::from_slice::<Vec<&RawValue>>(request) {
+            let replies: Vec<_> =
+                batch.iter().filter_map(|call| self.call(call, &mut changes)).collect();
+            let empty = batch.is_empty().then(|| Refusal::invalid_request(&Value::Null));
+            empty.or((!replies.is_empty()).then_some(replies.into()))
+        } else if let Ok(call) = serde_json::from_slice(request) {
+            self.call(call, &mut changes)
+        } else {
+            Some(Refusal::new(-32700, "Parse error").reply(&Value::Null))
+        };
+        (changes, reply.map(|reply| reply.to_string()))
+    }
+
+    /// A last notification for each subscription: an error, or the null that ends the feed.
+    pub(super) fn last_words(&self, is_error: bool, reason: &str) -> Vec<String> {
+        let ending = if is_error {
+            format!(r#","error":{}"#, json!(reason))
+        } else {
+            format!("{NOTIFICATION_RESULT}null")
+        };
+        self.subscriptions
+            .iter()
+            .map(|id| format!("{NOTIFICATION_HEAD}{id}{ending}{NOTIFICATION_TAIL}"))
+            .collect()
+    }
+
+    pub(super) fn unsubscribe_all(&mut self) -> Vec<Change> {
+        self.subscriptions.drain().map(Change::Unsubscribe).collect()
+    }
+
+    fn call(&mut self, text: &RawValue, changes: &mut Vec<Change>) -> Option<Value> {
+        let call = serde_json::from_str::<Call<'_>>(text.get()).ok();
+        let Some(Call { id, method, params, .. }) = call.filter(|call| call.jsonrpc == "2.0")
+        else {
+            let request: Value = serde_json::from_str(text.get()).unwrap_or_default();
+            return Some(Refusal::invalid_request(&request["id"]));
+        };
+        let (id, params) = (id?, params.map_or("[]", RawValue::get));
+        let result = match method.as_str() {
+            "spraySubscribe" | "sprayUnsubscribe" if self.is_http => {
+                Err(Refusal::new(-32603, "Internal error"))
+            }
+            "spraySubscribe" => self.subscribe(params, changes),
+            "sprayUnsubscribe" => {
+                let ended = serde_json::from_str(params)
+                    .ok()
+                    .and_then(|[id]: [u64; 1]| self.subscriptions.take(&id));
+                changes.extend(ended.map(Change::Unsubscribe));
+                Ok(ended.is_some().into())
+            }
+            _ => Err(Refusal::new(-32601, "Method not found")),
+        };
+        Some(match result {
+            Ok(result) => json!({"jsonrpc": "2.0", "id": id, "result": result}),
+            Err(refusal) => refusal.reply(&id),
+        })
+    }
+
+    fn subscribe(&mut self, params: &str, changes: &mut Vec<Change>) -> Result<Value, Refusal> {
+        if self.subscriptions.len() >= MOST_SUBSCRIPTIONS {
+            return Err(Refusal::over_limit(
+                -32006,
+                "Too many subscriptions on the connection",
+                MOST_SUBSCRIPTIONS,
+            ));
+        }
+        let [query]: [&RawValue; 1] = serde_json::from_str(params)
+            .map_err(|_| Refusal::invalid_params("params must be an array of exactly one query"))?;
+        let query = Query::from_json(query.get()).map_err(|error| match error {
+            QueryError::Shape(_) => Refusal::invalid_params(error),
+            QueryError::TooManyRequests(_) => {
+                Refusal::new(-32602, &format!("invalid query: {error}"))
+            }
+        })?;
+        // Below 2^53, so that JavaScript keeps every digit.
+        let mut ids = std::iter::repeat_with(|| rand::random::<u64>() >> 11);
+        let id = ids.find(|&id| self.subscriptions.insert(id)).expect("the supply is endless");
+        changes.push(Change::Subscribe(id, Arc::new(query)));
+        Ok(id.into())
+    }
+}

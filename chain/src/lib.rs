@@ -1,0 +1,35 @@
+//! Solana's types, the events that describe a chain, and the tables' schemas.
+//!
+//! This crate does no I/O and never knows where data came from or where it goes.
+
+pub mod base58;
+mod block;
+mod event;
+pub mod protobuf;
+mod slots;
+pub mod tables;
+pub mod transaction;
+
+pub use block::{Block, BlockHash, BlockHeader, Reward, RewardKind};
+pub use event::{ChainEvent, Commitment, Heads, SourceId};
+pub use slots::SlotSet;
+pub use transaction::{RawTransaction, Transaction};
+
+/// A position in the chain's schedule. Not every slot has a block.
+pub type Slot = u64;
+
+/// An account's public key.
+pub type Address = [u8; 32];
+
+/// An error and its causes, on one line.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    let mut line = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()) {
+        let cause = cause.to_string();
+        // Some libraries repeat their cause in their own message.
+        if !line.contains(&cause) {
+            line = format!("{line}: {cause}");
+        }
+    }
+    line
+}

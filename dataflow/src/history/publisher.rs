@@ -1,0 +1,111 @@
+//! Gathers what the workers make of each epoch, and hands whole epochs to the catalog in order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use slotflow_chain::ChainEvent;
+use slotflow_chain::tables::BlockRows;
+use slotflow_query::{Catalog, Change, ViewChange};
+use slotflow_sinks::journal::Entry;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::graph::{Epoch, Work};
+
+/// One epoch on its way through the graph.
+pub(super) struct Step {
+    work: Work,
+    entry: Option<Entry>,
+    rows: Option<BlockRows>,
+    view_changes: Vec<ViewChange>,
+    _in_flight: Option<OwnedSemaphorePermit>,
+}
+
+impl Step {
+    pub(super) fn new(
+        work: Work,
+        entry: Option<Entry>,
+        in_flight: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        Self { work, entry, rows: None, view_changes: Vec::new(), _in_flight: in_flight }
+    }
+
+    pub(super) fn is_journaled(&self) -> bool {
+        self.entry.is_some()
+    }
+
+    fn finish(self) -> (Change, Vec<ViewChange>) {
+        let change = match (self.work, self.entry, self.rows) {
+            (Work::Fill(_), ..) => Change::ViewFilled,
+            (Work::Chain(ChainEvent::Apply(block)), _, Some(rows)) => {
+                Change::Apply(block.header.clone(), rows)
+            }
+            (Work::Chain(ChainEvent::Undo(_)), ..) => Change::Undo,
+            (Work::Chain(ChainEvent::Confirm(_)), ..) => Change::Confirm,
+            (Work::Chain(ChainEvent::Finalize(_)), Some(entry), _) => Change::Finalize(entry),
+            (Work::Chain(ChainEvent::Backfill(_)), Some(entry), Some(rows)) => {
+                Change::Backfill(entry, rows)
+            }
+            _ => unreachable!("a complete epoch has its rows and its journal entry"),
+        };
+        (change, self.view_changes)
+    }
+}
+
+struct State {
+    steps: BTreeMap<Epoch, Step>,
+    next_epoch: Epoch,
+    /// For each worker, the first epoch that it has not finished.
+    frontiers: Vec<Epoch>,
+}
+
+pub(super) struct Publisher {
+    state: Mutex<State>,
+    catalog: Arc<Catalog>,
+}
+
+impl Publisher {
+    pub(super) fn new(catalog: Arc<Catalog>, workers: usize) -> Self {
+        let state = State { steps: BTreeMap::new(), next_epoch: 0, frontiers: vec![0; workers] };
+        Self { state: Mutex::new(state), catalog }
+    }
+
+    /// Gives a step the next epoch, and returns its input for the graph.
+    pub(super) fn expect(&self, step: Step) -> (Epoch, Work) {
+        let mut state = self.state.lock();
+        let (epoch, work) = (state.next_epoch, step.work.clone());
+        state.next_epoch += 1;
+        state.steps.insert(epoch, step);
+        (epoch, work)
+    }
+
+    pub(super) fn rows_built(&self, epoch: Epoch, rows: BlockRows) {
+        self.with_step(epoch, |step| step.rows = Some(rows));
+    }
+
+    pub(super) fn view_changed(&self, epoch: Epoch, change: ViewChange) {
+        self.with_step(epoch, |step| step.view_changes.push(change));
+    }
+
+    /// Notes a worker's progress, and publishes the epochs that every worker has finished.
+    pub(super) fn worker_reached(&self, worker: usize, frontier: Epoch) {
+        let mut state = self.state.lock();
+        state.frontiers[worker] = frontier;
+        let complete = ..state.frontiers.iter().copied().fold(frontier, Epoch::min);
+        let steps: Vec<_> =
+            state.steps.extract_if(complete, |_, _| true).map(|(_, step)| step.finish()).collect();
+        if !steps.is_empty() {
+            self.catalog.apply(steps);
+        }
+    }
+
+    fn with_step(&self, epoch: Epoch, update: impl FnOnce(&mut Step)) {
+        update(
+            self.state
+                .lock()
+                .steps
+                .get_mut(&epoch)
+                .expect("an epoch is published only when complete"),
+        );
+    }
+}

@@ -1,0 +1,16 @@
+//! Live subscriptions: the query format, matching, and the JSON that subscribers receive.
+//!
+//! Work is shared at three levels, so that cost follows the matches and not the subscribers. An
+//! inverted index finds the few queries that could match. Equal queries are evaluated once. Queries
+//! that select the same items and fields of a transaction share one rendered payload.
+
+mod filter;
+mod index;
+mod json;
+mod query;
+mod render;
+mod router;
+mod select;
+
+pub use query::{MAX_REQUESTS, Query, QueryError};
+pub use router::{Payload, Router};

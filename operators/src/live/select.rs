@@ -1,0 +1,210 @@
+//! Which items of a transaction a query selects.
+//!
+//! Filters in a request are ANDed and requests are ORed. A match brings in the items that its
+//! request's relations name, and those bring in nothing more.
+
+use slotflow_chain::Transaction;
+use slotflow_chain::transaction::{Instruction, TokenBalance, Trace};
+
+use super::query::{InstructionRequest, Query, TokenBalanceRequest};
+use crate::address_book::AddressBook;
+
+/// A transaction, with its log read only if someone needs it.
+pub(super) struct Subject<'a, 'b> {
+    pub(super) transaction: &'b Transaction<'a>,
+    pub(super) book: &'b mut AddressBook,
+    trace: Option<Trace<'a>>,
+}
+
+impl<'a, 'b> Subject<'a, 'b> {
+    pub(super) fn new(transaction: &'b Transaction<'a>, book: &'b mut AddressBook) -> Self {
+        book.open(transaction);
+        Self { transaction, book, trace: None }
+    }
+
+    pub(super) fn trace(&mut self) -> &Trace<'a> {
+        self.trace.get_or_insert_with(|| self.book.trace(self.transaction))
+    }
+}
+
+/// Some positions in a list. Few lists pass 64 items, so few of these allocate.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Picks {
+    all: bool,
+    first: u64,
+    rest: Vec<u64>,
+}
+
+impl Picks {
+    fn add(&mut self, position: usize) {
+        let word = match (position / 64).checked_sub(1) {
+            None => &mut self.first,
+            Some(word) => {
+                self.rest.resize(self.rest.len().max(word + 1), 0);
+                &mut self.rest[word]
+            }
+        };
+        *word |= 1 << (position % 64);
+    }
+
+    fn has(&self, position: usize) -> bool {
+        let word = (position / 64).checked_sub(1).map_or(Some(&self.first), |w| self.rest.get(w));
+        self.all || word.is_some_and(|word| word >> (position % 64) & 1 == 1)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        !self.all && self.first == 0 && self.rest.is_empty()
+    }
+
+    /// The picked positions below `len`.
+    pub(super) fn positions(&self, len: usize) -> impl Iterator<Item = usize> {
+        (0..if self.is_empty() { 0 } else { len }).filter(|&position| self.has(position))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Selection {
+    pub(super) transaction: bool,
+    pub(super) instructions: Picks,
+    pub(super) balances: Picks,
+    pub(super) token_balances: Picks,
+    pub(super) logs: Picks,
+}
+
+impl Selection {
+    /// What `query` selects, if anything.
+    pub(super) fn new(query: &Query, subject: &mut Subject<'_, '_>) -> Option<Self> {
+        let mut selection = Self::default();
+        selection.add_transaction(query, subject.transaction);
+        selection.add_instructions(query, subject);
+        selection.add_balances(query, subject.transaction);
+        selection.add_logs(query, subject);
+        let Self { instructions, balances, token_balances, logs, .. } = &selection;
+        let picked = [instructions, balances, token_balances, logs].iter().any(|p| !p.is_empty());
+        (selection.transaction || picked).then_some(selection)
+    }
+
+    fn add_transaction(&mut self, query: &Query, transaction: &Transaction<'_>) {
+        let accounts = &transaction.outline.accounts;
+        for request in &query.transactions {
+            if request.fee_payer.allows(accounts[0])
+                && request.mentions_account.allows_any(accounts.iter().copied())
+            {
+                self.transaction = true;
+                self.instructions.all |= request.instructions;
+                self.balances.all |= request.balances;
+                self.token_balances.all |= request.token_balances;
+                self.logs.all |= request.logs;
+            }
+        }
+    }
+
+    fn add_instructions(&mut self, query: &Query, subject: &mut Subject<'_, '_>) {
+        let transaction = subject.transaction;
+        let instructions = &transaction.instructions;
+        for request in &query.instructions {
+            for (ordinal, instruction) in instructions.iter().enumerate() {
+                if !request.matches(transaction, instruction) {
+                    continue;
+                }
+                self.instructions.add(ordinal);
+                self.transaction |= request.transaction;
+                self.instructions.all |= request.transaction_instructions;
+                self.balances.all |= request.transaction_balances;
+                self.token_balances.all |= request.transaction_token_balances;
+                if request.inner_instructions {
+                    (ordinal + 1..instructions.len())
+                        .take_while(|&later| instructions[later].depth > instruction.depth)
+                        .for_each(|descendant| self.instructions.add(descendant));
+                }
+                if request.parent_instructions {
+                    std::iter::successors(instruction.parent, |&up| {
+                        instructions[up as usize].parent
+                    })
+                    .for_each(|ancestor| self.instructions.add(ancestor as usize));
+                }
+                if request.logs {
+                    let lines = subject.trace().logs.iter().enumerate();
+                    lines
+                        .filter(|(_, log)| log.instruction == ordinal)
+                        .for_each(|(at, _)| self.logs.add(at));
+                }
+            }
+        }
+    }
+
+    fn add_balances(&mut self, query: &Query, transaction: &Transaction<'_>) {
+        for request in &query.balances {
+            for (position, balance) in transaction.balances.iter().enumerate() {
+                if request.account.allows(transaction.account(balance.account)) {
+                    self.balances.add(position);
+                    self.transaction |= request.transaction;
+                    self.instructions.all |= request.transaction_instructions;
+                }
+            }
+        }
+        for request in &query.token_balances {
+            for (position, balance) in transaction.token_balances.iter().enumerate() {
+                if request.matches(transaction, balance) {
+                    self.token_balances.add(position);
+                    self.transaction |= request.transaction;
+                    self.instructions.all |= request.transaction_instructions;
+                    self.balances.all |= request.transaction_balances;
+                    self.token_balances.all |= request.transaction_token_balances;
+                }
+            }
+        }
+    }
+
+    fn add_logs(&mut self, query: &Query, subject: &mut Subject<'_, '_>) {
+        let transaction = subject.transaction;
+        for request in &query.logs {
+            for (position, log) in subject.trace().logs.iter().enumerate() {
+                let program =
+                    transaction.account(transaction.instructions[log.instruction].program);
+                if request.program_id.allows(program)
+                    && request.kind.as_ref().is_none_or(|kinds| kinds.contains(&log.kind))
+                {
+                    self.logs.add(position);
+                    self.transaction |= request.transaction;
+                    if request.instruction {
+                        self.instructions.add(log.instruction);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl InstructionRequest {
+    #[inline(always)]
+    fn matches(&self, transaction: &Transaction<'_>, instruction: &Instruction<'_>) -> bool {
+        let data = instruction.data.unwrap_or_default();
+        let account = |index: &u8| transaction.account(*index);
+        self.program_id.allows(transaction.account(instruction.program))
+            && self
+                .is_committed
+                .is_none_or(|wanted| wanted == transaction.outline.failure.is_none())
+            && self.discriminator.allows(data)
+            && self.d1.allows(data)
+            && self.d2.allows(data)
+            && self.d4.allows(data)
+            && self.d8.allows(data)
+            && self.mentions_account.allows_any(instruction.accounts.iter().map(account))
+            && self.positions().iter().enumerate().all(|(position, filter)| {
+                filter.allows_any(instruction.accounts.get(position).into_iter().map(account))
+            })
+    }
+}
+
+impl TokenBalanceRequest {
+    fn matches(&self, transaction: &Transaction<'_>, balance: &TokenBalance<'_>) -> bool {
+        self.account.allows(transaction.account(balance.account))
+            && self.texts().iter().zip(texts_of(balance)).all(|(filter, text)| filter.allows(text))
+    }
+}
+
+/// What [`TokenBalanceRequest::texts`] are compared with, in the same order.
+pub(super) fn texts_of<'a>(TokenBalance { pre, post, .. }: &TokenBalance<'a>) -> [&'a [u8]; 6] {
+    [pre.owner, post.owner, pre.mint, post.mint, pre.program, post.program]
+}

@@ -1,0 +1,236 @@
+//! What can be read right now, and snapshots of it.
+//!
+//! A block is in exactly one place: among the recent blocks, which can still be undone; among the
+//! unstored ones, which are finalized and in the journal; or in the store. One lock covers every
+//! move and is held only to copy pointers, so a snapshot has each block once and readers never
+//! hold up the dataflow.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use slotflow_chain::tables::BlockRows;
+use slotflow_chain::{BlockHeader, Commitment, Heads, SlotSet};
+use slotflow_operators::activity::Counts;
+use slotflow_operators::rows::RowBuilder;
+use slotflow_sinks::journal::Entry;
+use slotflow_sinks::{Committed, DiskError};
+use tokio::sync::watch;
+
+/// Past this, unstored blocks keep no rows in memory and are read from the journal when needed.
+const UNSTORED_MEMORY: usize = 384 << 20;
+
+/// One step of the chain, with the rows that it brings.
+#[derive(Debug)]
+pub enum Change {
+    /// A new head.
+    Apply(Arc<BlockHeader>, BlockRows),
+    /// The head is abandoned.
+    Undo,
+    /// The lowest unconfirmed block is confirmed.
+    Confirm,
+    /// The lowest recent block is finalized, and this is it in the journal.
+    Finalize(Entry),
+    /// A finalized block below the finalized head.
+    Backfill(Entry, BlockRows),
+    /// The view now includes the history that was there at the start.
+    ViewFilled,
+}
+
+/// A row that enters or leaves `program_activity` at one commitment.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct ViewChange {
+    pub commitment: Commitment,
+    pub program: String,
+    pub counts: Counts,
+    pub enters: bool,
+}
+
+/// A finalized block that the store does not hold yet.
+#[derive(Debug)]
+pub struct Unstored {
+    /// Where it is in the journal.
+    pub entry: Entry,
+    /// When it was finalized.
+    pub since: Instant,
+    rows: Option<BlockRows>,
+}
+
+impl Unstored {
+    /// Its rows, which may have to be built again from the journal.
+    pub fn rows(&self) -> Result<BlockRows, DiskError> {
+        self.rows.clone().map_or_else(|| Ok(RowBuilder::default().build(&self.entry.read()?)), Ok)
+    }
+
+    fn memory(&self) -> usize {
+        self.rows.as_ref().map_or(0, BlockRows::size)
+    }
+}
+
+/// How the store is keeping up.
+#[derive(Debug, Clone)]
+pub struct StoreStatus {
+    /// The store as of its latest commit.
+    pub committed: Arc<Committed>,
+    /// The finalized blocks that are only in the journal.
+    pub unstored_blocks: usize,
+    /// Why the latest commit failed, if it did.
+    pub error: Option<String>,
+}
+
+/// Everything that can be read at one slot of one fork. It never changes.
+#[derive(Debug)]
+pub struct Snapshot {
+    /// The slots that it accounts for, as blocks or as proven skips.
+    pub covered: SlotSet,
+    pub(crate) committed: Arc<Committed>,
+    pub(crate) unstored: Vec<Arc<Unstored>>,
+    pub(crate) recent: Vec<(Arc<BlockHeader>, BlockRows)>,
+    pub(crate) activity: Arc<BTreeMap<String, Counts>>,
+    pub(crate) view_is_filled: bool,
+}
+
+struct State {
+    committed: Arc<Committed>,
+    store_error: Option<String>,
+    /// What the store and the unstored blocks account for.
+    finalized: SlotSet,
+    unstored: Vec<Arc<Unstored>>,
+    unstored_memory: usize,
+    recent: VecDeque<(Arc<BlockHeader>, BlockRows)>,
+    confirmed: usize,
+    activity: [Arc<BTreeMap<String, Counts>>; Commitment::ALL.len()],
+}
+
+impl State {
+    fn recent_count(&self, commitment: Commitment) -> usize {
+        match commitment {
+            Commitment::Processed => self.recent.len(),
+            Commitment::Confirmed => self.confirmed,
+            Commitment::Finalized => 0,
+        }
+    }
+
+    fn add_finalized(&mut self, entry: Entry, rows: Option<BlockRows>) {
+        if self.committed.covered.contains(entry.header.slot) {
+            return entry.release();
+        }
+        self.finalized.insert(entry.header.covers());
+        let rows = rows.filter(|_| self.unstored_memory < UNSTORED_MEMORY);
+        let block = Unstored { entry, since: Instant::now(), rows };
+        self.unstored_memory += block.memory();
+        self.unstored.push(Arc::new(block));
+    }
+}
+
+/// See the module's documentation.
+pub struct Catalog {
+    state: Mutex<State>,
+    view_is_filled: watch::Sender<bool>,
+}
+
+impl Catalog {
+    /// A catalog of a store and of the blocks recovered from its journal.
+    pub fn new(committed: Committed, recovered: Vec<Entry>) -> Self {
+        let mut state = State {
+            finalized: committed.covered.clone(),
+            committed: Arc::new(committed),
+            store_error: None,
+            unstored: Vec::new(),
+            unstored_memory: 0,
+            recent: VecDeque::new(),
+            confirmed: 0,
+            activity: Default::default(),
+        };
+        recovered.into_iter().for_each(|entry| state.add_finalized(entry, None));
+        Self { state: Mutex::new(state), view_is_filled: watch::Sender::new(false) }
+    }
+
+    /// Takes steps of the chain, each with its effect on the view, as one change.
+    pub fn apply(&self, steps: impl IntoIterator<Item = (Change, Vec<ViewChange>)>) {
+        let state = &mut *self.state.lock();
+        for (change, mut view_changes) in steps {
+            match change {
+                Change::Apply(header, rows) => state.recent.push_back((header, rows)),
+                Change::Undo => {
+                    state.recent.pop_back();
+                    state.confirmed = state.confirmed.min(state.recent.len());
+                }
+                Change::Confirm => state.confirmed += 1,
+                Change::Finalize(entry) => {
+                    let rows = state.recent.pop_front().map(|(_, rows)| rows);
+                    state.confirmed -= 1;
+                    state.add_finalized(entry, rows);
+                }
+                Change::Backfill(entry, rows) => state.add_finalized(entry, Some(rows)),
+                Change::ViewFilled => _ = self.view_is_filled.send_replace(true),
+            }
+            view_changes.sort_unstable_by_key(|change| change.enters);
+            for ViewChange { commitment, program, counts, enters } in view_changes {
+                let view = Arc::make_mut(&mut state.activity[commitment as usize]);
+                if enters {
+                    view.insert(program, counts)
+                } else {
+                    view.remove(&program)
+                };
+            }
+        }
+    }
+
+    /// Takes the outcome of an attempt to commit, and releases the blocks that the store now has.
+    pub fn stored(&self, committed: Committed, error: Option<String>) {
+        let mut state = self.state.lock();
+        let is_stored =
+            |block: &mut Arc<Unstored>| committed.covered.contains(block.entry.header.slot);
+        let stored: Vec<_> = state.unstored.extract_if(.., is_stored).collect();
+        state.unstored_memory -= stored.iter().map(|block| block.memory()).sum::<usize>();
+        (state.committed, state.store_error) = (Arc::new(committed), error);
+        drop(state);
+        stored.iter().for_each(|block| block.entry.release());
+    }
+
+    /// The finalized blocks that the store does not hold yet, oldest first.
+    pub fn unstored(&self) -> Vec<Arc<Unstored>> {
+        self.state.lock().unstored.clone()
+    }
+
+    /// How far queries and views have got.
+    pub fn heads(&self) -> Heads {
+        let state = self.state.lock();
+        Heads::new(
+            &state.finalized,
+            state.confirmed,
+            state.recent.iter().map(|(header, _)| header.slot),
+        )
+    }
+
+    /// How the store is keeping up.
+    pub fn store_status(&self) -> StoreStatus {
+        let state = self.state.lock();
+        let (committed, error) = (state.committed.clone(), state.store_error.clone());
+        StoreStatus { committed, unstored_blocks: state.unstored.len(), error }
+    }
+
+    /// What can be read at `commitment` now.
+    pub fn snapshot(&self, commitment: Commitment) -> Snapshot {
+        let state = self.state.lock();
+        let recent: Vec<_> =
+            state.recent.range(..state.recent_count(commitment)).cloned().collect();
+        let mut covered = state.finalized.clone();
+        recent.iter().for_each(|(header, _)| covered.insert(header.covers()));
+        Snapshot {
+            covered,
+            committed: state.committed.clone(),
+            unstored: state.unstored.clone(),
+            recent,
+            activity: state.activity[commitment as usize].clone(),
+            view_is_filled: *self.view_is_filled.borrow(),
+        }
+    }
+
+    pub(crate) async fn view_filled(&self) {
+        _ = self.view_is_filled.subscribe().wait_for(|filled| *filled).await;
+    }
+}

@@ -1,0 +1,13 @@
+//! The catalog of all that can be read, and SQL over it.
+//!
+//! The dataflow writes to the [`Catalog`]. A reader takes a [`Snapshot`] of it, which joins the
+//! store, the blocks that the store does not hold yet, and the views, at one slot of one fork.
+//! Nothing here knows of HTTP or of any wire format.
+
+mod catalog;
+mod engine;
+mod provider;
+mod wide_sum;
+
+pub use catalog::{Catalog, Change, Snapshot, StoreStatus, Unstored, ViewChange};
+pub use engine::{Answer, Engine, QueryError, ViewRead};

@@ -1,0 +1,16 @@
+//! Where finalized blocks are kept: the journal, and a store in Parquet or ClickHouse.
+//!
+//! A block goes to the journal at once and to the store in a later batch. Nothing here knows of
+//! forks, sources or SQL.
+
+pub mod clickhouse;
+mod durable;
+pub mod journal;
+pub mod parquet;
+mod store;
+
+pub use durable::DiskError;
+pub use store::{Batch, Committed, Contents, Store, StoreError};
+
+/// The version of all that is stored: the journal, the manifest and the tables.
+pub const FORMAT: u32 = 1;

@@ -1,0 +1,113 @@
+//! The answer to `getBlock`, with or without its JSON-RPC envelope.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use slotflow_chain::transaction::SOURCE_TEXT_FIELD;
+use slotflow_chain::{Block, BlockHeader, RawTransaction, Reward, Slot, Transaction, base58};
+
+use super::json_transaction;
+use super::protobuf::Writer;
+
+/// More slots in a row than a cluster has ever skipped.
+const LONGEST_SKIP: Slot = 100_000;
+
+/// Why some text is not a block.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum GetBlockError {
+    #[error("it is not a getBlock answer")]
+    Json(#[from] serde_json::Error),
+    #[error("it holds an RPC error, not a block: {0}")]
+    Rpc(String),
+    #[error("it is not a getBlock answer: `{0}` is missing or null")]
+    Missing(&'static str),
+    #[error("it lacks whole transactions: fetch it with \"transactionDetails\": \"full\"")]
+    NotFull,
+    #[error(
+        "a getBlock answer does not hold its own slot, so the file's name must: \
+         its parent is {parent}, so it may be {}.json", parent + 1
+    )]
+    Slot { parent: Slot },
+}
+
+/// An envelope or a block. Both in one struct reads either in one pass.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "an object")]
+struct Answer<'a> {
+    #[serde(borrow)]
+    result: Option<Box<Answer<'a>>>,
+    error: Option<serde_json::Value>,
+    blockhash: Option<String>,
+    previous_blockhash: Option<String>,
+    parent_slot: Option<Slot>,
+    block_time: Option<i64>,
+    block_height: Option<u64>,
+    rewards: Option<Vec<Reward>>,
+    #[serde(borrow)]
+    transactions: Option<Vec<&'a RawValue>>,
+}
+
+/// Reads a block whose slot is one of `slots`.
+pub(super) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> {
+    let mut answer: Answer<'_> = serde_json::from_str(text)?;
+    if let Some(error) = answer.error {
+        return Err(GetBlockError::Rpc(error.to_string()));
+    }
+    let block = answer.result.take().map_or(answer, |block| *block);
+    let hash = block.blockhash.ok_or(GetBlockError::Missing("blockhash"))?;
+    let parent = block.parent_slot.ok_or(GetBlockError::Missing("parentSlot"))?;
+    let parent_hash =
+        block.previous_blockhash.ok_or(GetBlockError::Missing("previousBlockhash"))?;
+    let entries = block.transactions.ok_or(GetBlockError::NotFull)?;
+
+    let is_genesis = hash == parent_hash;
+    let follows = |&&slot: &&Slot| {
+        if is_genesis { slot == 0 } else { (1..=LONGEST_SKIP).contains(&slot.wrapping_sub(parent)) }
+    };
+    let [&slot] = slots.iter().filter(follows).collect::<Vec<_>>()[..] else {
+        return Err(GetBlockError::Slot { parent: parent.min(Slot::MAX - 1) });
+    };
+
+    let mut transactions = Vec::new();
+    for (entry, index) in entries.iter().zip(0..) {
+        let bytes = match json_transaction::convert(entry.get()) {
+            Ok(bytes) => bytes,
+            Err(error) => {
+                let kept = keep_unconverted(entry.get())?;
+                tracing::warn!(slot, index, "malformed transaction: {error}");
+                kept
+            }
+        };
+        if !Transaction::parse(&bytes).is_ok_and(|transaction| transaction.is_vote()) {
+            transactions.push(RawTransaction { index, bytes: bytes.into() });
+        }
+    }
+    let header = BlockHeader {
+        slot,
+        hash: hash.into(),
+        parent_slot: parent,
+        parent_hash: parent_hash.into(),
+        height: block.block_height,
+        time: block.block_time,
+        transaction_count: entries.len() as u32,
+        rewards: block.rewards.unwrap_or_default(),
+    };
+    Ok(Block { header: Arc::new(header), transactions })
+}
+
+/// Wraps the JSON of a transaction that cannot be converted, so that it is stored and flagged.
+fn keep_unconverted(text: &str) -> Result<Vec<u8>, GetBlockError> {
+    let entry: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+    if entry["transaction"].get("accountKeys").is_some() {
+        return Err(GetBlockError::NotFull);
+    }
+    let mut out = Writer::default();
+    let signature = entry["transaction"]["signatures"][0].as_str().filter(|text| text.len() <= 88);
+    if let Some(signature) = signature.and_then(base58::decode) {
+        out.bytes(1, signature);
+    }
+    out.bytes(SOURCE_TEXT_FIELD, text);
+    Ok(out.0)
+}

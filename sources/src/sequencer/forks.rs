@@ -1,0 +1,288 @@
+//! The exact view of the chain: one fork of whole blocks, confirmed and finalized from the bottom.
+//!
+//! Blocks are known by slot and hash. A confirmed or finalized block proves its ancestors through
+//! parent links, so missing notices cost nothing, and a fork needs no notice to die. After each
+//! change the best chain is worked out afresh: the proven blocks, and then the highest descendant
+//! that contradicts no proof. Its difference from the applied chain is the events.
+//!
+//! A proven block whose parent is missing waits a little for it and is then applied anyway. The
+//! slots that it leaves out are a gap, which a late block can still fill.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use slotflow_chain::{Block, BlockHash, BlockHeader, ChainEvent, Heads, Slot, SlotSet};
+
+use super::{Assume, Ticks};
+use crate::Notice;
+
+/// How long a proven block waits for a missing ancestor.
+pub(super) const PATIENCE: Ticks = 20;
+/// How long what is known of a slot in a gap waits for the rest.
+const GAP_LIFETIME: Ticks = 600;
+/// With more unfinalized blocks than this, finality is not coming, and all are given up.
+const MOST_BLOCKS: usize = 1024;
+/// With more blocks than this waiting, nothing waits for a missing ancestor.
+const MOST_WAITING: usize = 256;
+
+struct Known {
+    header: Arc<BlockHeader>,
+    whole: Option<Arc<Block>>,
+    /// When it stops waiting for its parent.
+    deadline: Ticks,
+}
+
+pub(super) struct Forks {
+    /// The slots that are finalized, as blocks or as proven skips.
+    covered: SlotSet,
+    /// The hash of the highest finalized block, unless that was before this run.
+    root_hash: Option<BlockHash>,
+    known: BTreeMap<Slot, Vec<Known>>,
+    /// The blocks that are confirmed, and when that was learned.
+    proven: BTreeMap<Slot, (BlockHash, Ticks)>,
+    /// Proven blocks up to this slot are finalized.
+    finalized_to: Option<Slot>,
+    applied: Vec<Arc<Block>>,
+    /// How many of the applied blocks have been announced as confirmed.
+    confirmed: usize,
+}
+
+impl Forks {
+    pub(super) fn new(covered: SlotSet) -> Self {
+        Self {
+            finalized_to: covered.last(),
+            covered,
+            root_hash: None,
+            known: BTreeMap::new(),
+            proven: BTreeMap::new(),
+            applied: Vec::new(),
+            confirmed: 0,
+        }
+    }
+
+    pub(super) fn covers(&self, slot: Slot) -> bool {
+        self.covered.contains(slot)
+    }
+
+    pub(super) fn heads(&self) -> Heads {
+        Heads::new(&self.covered, self.confirmed, self.applied.iter().map(|block| block.slot()))
+    }
+
+    pub(super) fn resume_slot(&self) -> Option<Slot> {
+        let settled = self.applied[..self.confirmed].last().map(|block| block.slot());
+        let next = settled.or(self.covered.last()).map(|slot| slot.saturating_add(1));
+        next.or(self.known.keys().next().copied())
+    }
+
+    /// Takes what one bank knows of its block.
+    pub(super) fn learn(
+        &mut self,
+        header: &Arc<BlockHeader>,
+        whole: Option<Arc<Block>>,
+        notice: Option<Notice>,
+        now: Ticks,
+    ) {
+        let known = self.entry(header, now + PATIENCE);
+        known.whole = known.whole.take().or(whole);
+        if notice.is_some() || self.is_proven(header) {
+            self.prove(header, notice == Some(Notice::Finalized), now);
+        }
+    }
+
+    /// Takes a block from a source that gives only finalized blocks, and so has no more to wait for.
+    pub(super) fn finalized_block(&mut self, block: Arc<Block>, now: Ticks) {
+        let header = block.header.clone();
+        if self.covered.overlaps(header.covers()) {
+            let (slot, parent) = (header.slot, header.parent_slot);
+            return tracing::error!(
+                slot,
+                parent,
+                "block refused: it skips a slot that history holds"
+            );
+        }
+        let known = self.entry(&header, now);
+        (known.whole, known.deadline) = (Some(block), now);
+        self.prove(&header, true, now);
+    }
+
+    /// Takes a notice that names no block. It can only mean the one that is confirmed there.
+    pub(super) fn finalized_slot(&mut self, slot: Slot) {
+        if self.proven.contains_key(&slot) {
+            self.finalized_to = self.finalized_to.max(Some(slot));
+        }
+    }
+
+    pub(super) fn assume_finalized(&mut self, which: Assume, now: Ticks) {
+        self.known.values_mut().flatten().for_each(|known| known.deadline = now);
+        let Assume::Buried(depth) = which else {
+            self.finalized_to = self.finalized_to.max(self.proven.keys().next_back().copied());
+            return;
+        };
+        // From the top down, so that where forks disagree the highest block decides.
+        let whole = self.known.values().rev().flatten().filter(|known| known.whole.is_some());
+        let headers: Vec<_> = whole.map(|known| known.header.clone()).collect();
+        let mut ancestor: Option<(Slot, &BlockHash)> = None;
+        for (above, header) in headers.iter().enumerate() {
+            if ancestor.is_none_or(|(slot, hash)| {
+                header.slot < slot || (header.slot == slot && header.hash == *hash)
+            }) {
+                ancestor = Some((header.parent_slot, &header.parent_hash));
+                if above >= depth {
+                    self.prove(header, true, now);
+                }
+            }
+        }
+    }
+
+    /// Appends the events that bring the applied chain up to date.
+    pub(super) fn settle(&mut self, now: Ticks, events: &mut Vec<ChainEvent>) {
+        if self.known.values().map(Vec::len).sum::<usize>() > MOST_BLOCKS {
+            tracing::error!(
+                blocks = MOST_BLOCKS,
+                "nothing is being finalized: giving up the blocks held"
+            );
+            self.known.clear();
+        }
+        let best = self.best_chain(now);
+        let shared = best.iter().zip(&self.applied).take_while(|(a, b)| Arc::ptr_eq(a, b)).count();
+        events.extend(self.applied.drain(shared..).rev().map(ChainEvent::Undo));
+        events.extend(best[shared..].iter().cloned().map(ChainEvent::Apply));
+        (self.applied, self.confirmed) = (best, self.confirmed.min(shared));
+
+        while let Some(block) =
+            self.applied.get(self.confirmed).filter(|b| self.is_proven(&b.header))
+        {
+            events.push(ChainEvent::Confirm(block.clone()));
+            self.confirmed += 1;
+        }
+        while self.confirmed > 0 && Some(self.applied[0].slot()) <= self.finalized_to {
+            let block = self.applied.remove(0);
+            self.confirmed -= 1;
+            self.root_hash = Some(block.header.hash.clone());
+            self.covered.insert(block.header.covers());
+            events.push(ChainEvent::Finalize(block));
+        }
+        self.backfill(events);
+        self.prune(now);
+    }
+
+    fn entry(&mut self, header: &Arc<BlockHeader>, deadline: Ticks) -> &mut Known {
+        let rivals = self.known.entry(header.slot).or_default();
+        let position = rivals.iter().position(|known| known.header.hash == header.hash);
+        let position = position.unwrap_or_else(|| {
+            rivals.push(Known { header: header.clone(), whole: None, deadline });
+            rivals.len() - 1
+        });
+        &mut rivals[position]
+    }
+
+    fn find(&self, slot: Slot, hash: &BlockHash) -> Option<&Known> {
+        self.known.get(&slot)?.iter().find(|known| known.header.hash == *hash)
+    }
+
+    fn is_proven(&self, header: &BlockHeader) -> bool {
+        self.proven.get(&header.slot).is_some_and(|(hash, _)| *hash == header.hash)
+    }
+
+    /// Marks a block and its ancestors as confirmed, over any proof that disagrees.
+    fn prove(&mut self, header: &Arc<BlockHeader>, finalized: bool, now: Ticks) {
+        if finalized {
+            self.finalized_to = self.finalized_to.max(Some(header.slot));
+        }
+        self.proven.insert(header.slot, (header.hash.clone(), now));
+        let mut child = Some(header.clone());
+        while let Some(header) = child.take().filter(|header| header.parent_slot < header.slot) {
+            let (slot, hash) = (header.parent_slot, &header.parent_hash);
+            self.proven.extract_if(slot + 1..header.slot, |_, _| true).for_each(drop);
+            if !self.covers(slot)
+                && self.proven.insert(slot, (hash.clone(), now)).is_none_or(|(old, _)| old != *hash)
+            {
+                child = self.find(slot, hash).map(|known| known.header.clone());
+            }
+        }
+    }
+
+    /// Whether a proof shows that this block is on a dead fork.
+    fn is_disproven(&self, header: &BlockHeader) -> bool {
+        let rival = self
+            .proven
+            .range(header.covers())
+            .any(|(&slot, (hash, _))| slot != header.slot || *hash != header.hash);
+        let next = self.proven.range((Excluded(header.slot), Unbounded)).next();
+        let next = next.and_then(|(&slot, (hash, _))| self.find(slot, hash));
+        rival || next.is_some_and(|next| next.header.parent_slot < header.slot)
+    }
+
+    fn best_chain(&self, now: Ticks) -> Vec<Arc<Block>> {
+        let above = |tip: Option<Slot>| (tip.map_or(Unbounded, Excluded), Unbounded);
+        let (mut chain, mut tip) = (Vec::new(), self.covered.last());
+        for (&slot, (hash, _)) in self.proven.range(above(tip)) {
+            let Some(Known { whole: Some(block), deadline, .. }) = self.find(slot, hash) else {
+                continue;
+            };
+            let parent = block.header.parent_slot;
+            if tip.is_some_and(|tip| parent > tip)
+                && now < *deadline
+                && self.known.len() <= MOST_WAITING
+            {
+                break;
+            }
+            if tip.is_none_or(|tip| parent >= tip) {
+                chain.push(block.clone());
+                tip = Some(slot);
+            }
+        }
+
+        // Each block that descends from the tip, with the position of its parent in this list.
+        let tip_hash = chain.last().map(|block| &block.header.hash).or(self.root_hash.as_ref());
+        let mut descendants: Vec<(&Arc<Block>, Option<usize>)> = Vec::new();
+        // Rivals go in reverse, so that of the highest the first to arrive ends up last.
+        let rivals = self.known.range(above(tip)).flat_map(|(_, rivals)| rivals.iter().rev());
+        for block in rivals.filter_map(|known| known.whole.as_ref()) {
+            let BlockHeader { parent_slot, parent_hash, .. } = &*block.header;
+            let is_parent = |(other, _): &(&Arc<Block>, _)| {
+                other.slot() == *parent_slot && other.header.hash == *parent_hash
+            };
+            let parent = descendants.iter().rposition(is_parent);
+            let is_first = match tip {
+                Some(tip) => *parent_slot == tip && tip_hash.is_none_or(|hash| hash == parent_hash),
+                None => descendants.first().is_none_or(|(lowest, _)| *parent_slot < lowest.slot()),
+            };
+            if (parent.is_some() || is_first) && !self.is_disproven(&block.header) {
+                descendants.push((block, parent));
+            }
+        }
+        let lineage =
+            std::iter::successors(descendants.last(), |(_, parent)| descendants.get((*parent)?));
+        let proven = chain.len();
+        chain.extend(lineage.map(|&(block, _)| block.clone()));
+        chain[proven..].reverse();
+        chain
+    }
+
+    fn backfill(&mut self, events: &mut Vec<ChainEvent>) {
+        let Some(root) = self.covered.last() else { return };
+        for (&slot, (hash, _)) in self.proven.range(..root) {
+            if let Some(block) = self.find(slot, hash).and_then(|known| known.whole.clone())
+                && !self.covered.overlaps(block.header.covers())
+            {
+                self.covered.insert(block.header.covers());
+                events.push(ChainEvent::Backfill(block));
+            }
+        }
+    }
+
+    fn prune(&mut self, now: Ticks) {
+        let root = self.covered.last();
+        let is_wanted = |slot: Slot, since: Ticks| {
+            Some(slot) > root || (!self.covered.contains(slot) && now < since + GAP_LIFETIME)
+        };
+        self.known
+            .retain(|&slot, rivals| rivals.iter().any(|known| is_wanted(slot, known.deadline)));
+        self.proven.retain(|&slot, (_, since)| is_wanted(slot, *since));
+        while self.proven.len() > 2 * MOST_BLOCKS {
+            self.proven.pop_first();
+        }
+    }
+}

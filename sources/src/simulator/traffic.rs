@@ -1,0 +1,263 @@
+//! What the simulated users do: mostly swaps, some transfers, and a long tail of other programs.
+//!
+//! Wallets, pools and programs are drawn so that a few are busy and most are rare, and sizes are
+//! close to mainnet's: about 5 kB and a dozen instructions for each transaction.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use slotflow_chain::{Address, Slot, base58};
+use yellowstone_grpc_proto::prelude as proto;
+
+use super::builder::{Call, Holding, Plan};
+
+const SYSTEM: &str = "11111111111111111111111111111111";
+const COMPUTE_BUDGET: &str = "ComputeBudget111111111111111111111111111111";
+const TOKEN: &str = "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA";
+const ASSOCIATED_TOKEN: &str = "ATokenGPvbdGVxr1b2hvZbsiqW5xWH25efTNsLJA8knL";
+const MEMO: &str = "MemoSq4gqABAXKb96qnH8TysNcWxMyWCqXgDLGmfcHr";
+const WRAPPED_SOL: &str = "So11111111111111111111111111111111111111112";
+const ROUTER: &str = "JUP6LkbZbjS1jKKwapdHNy74zcZ3tLUZoi5QNyVTaV4";
+const EXCHANGES: [&str; 6] = [
+    "pAMMBay6oceH9fJKBRHGP5D4bD4sWpmSwMn52FMfXEA",
+    "6EF8rrecthR5Dkzon8Nwu78hRvfCKubJ14M5uBEwF6P",
+    "LBUZKhRxPF3XUpBCjp4YzTKgLccjZhTSDM9YuVaPwxo",
+    "675kPX9MHTjS2zt1qfr1NYHuzeLXfQM9H24wFSUt1Mp8",
+    "whirLbMiicVdio4qvUfM5KAg6Ct8VwpYzGff3uctyCc",
+    "CAMMCzo5YL8w4VFF8KVHrK22GGUsp5VTaW7grrKgrWqK",
+];
+const WALLETS: u64 = 2_000_000;
+const POOLS: u64 = 20_000;
+const OTHER_PROGRAMS: u64 = 400;
+const TOKEN_ACCOUNT_RENT: u64 = 2_039_280;
+
+/// Kinds of made-up address.
+#[derive(Clone, Copy)]
+enum Kind {
+    Wallet,
+    Mint,
+    Pool,
+    Program,
+    State,
+    Tip,
+    Leader,
+}
+
+pub(super) struct Traffic {
+    seed: u64,
+    random: ChaCha8Rng,
+}
+
+impl Traffic {
+    pub(super) fn new(seed: u64) -> Self {
+        Self { seed, random: ChaCha8Rng::seed_from_u64(seed) }
+    }
+
+    pub(super) fn leader(&self, slot: Slot) -> Address {
+        self.address(Kind::Leader, slot / 4 % 700)
+    }
+
+    pub(super) fn transaction(&mut self, index: u64) -> proto::SubscribeUpdateTransactionInfo {
+        let wallet = self.popular(WALLETS);
+        let version = [None, None, None, Some(0), Some(0), Some(0), Some(0), Some(1)]
+            [self.random.random_range(0..8)];
+        let priority_fee = self.popular(2_000_000);
+        let mut plan = Plan {
+            payer: self.address(Kind::Wallet, wallet),
+            version,
+            priority_fee,
+            ..Plan::default()
+        };
+        if version != Some(1) {
+            plan.calls.push(call(COMPUTE_BUDGET, &[], &[&[2], &1_000_000u32.to_le_bytes()]));
+            plan.calls.push(call(COMPUTE_BUDGET, &[], &[&[3], &priority_fee.to_le_bytes()]));
+        }
+        let mut main = match self.random.random_range(0..100) {
+            0..40 => self.swap(&mut plan),
+            40..62 => self.route(&mut plan),
+            62..76 => {
+                let recipient = self.popular(WALLETS);
+                self.pay(&mut plan, Kind::Wallet, recipient)
+            }
+            76..78 => memo(&mut self.random),
+            _ => self.other_program(),
+        };
+        if main.units.is_some() && self.random.random_bool(0.3) {
+            let code = self.random.random_range(6000..6010);
+            // Half fail in a call that they make, and half after their calls succeed.
+            match main.calls.last_mut().filter(|_| self.random.random()) {
+                Some(inner) => inner.error = Some(code),
+                None => main.error = Some(code),
+            }
+        }
+        plan.calls.push(main);
+        if self.random.random_bool(0.3) {
+            let account = self.random.random_range(0..8);
+            let tip = self.pay(&mut plan, Kind::Tip, account);
+            plan.calls.push(tip);
+        }
+        plan.build(index, &mut self.random)
+    }
+
+    fn pay(&mut self, plan: &mut Plan, kind: Kind, number: u64) -> Call {
+        let (recipient, lamports) =
+            (self.address(kind, number), self.popular(5_000_000_000) + 1000);
+        plan.payments.push((recipient, lamports));
+        call(SYSTEM, &[plan.payer, recipient], &[&2u32.to_le_bytes(), &lamports.to_le_bytes()])
+    }
+
+    fn swap(&mut self, plan: &mut Plan) -> Call {
+        let number = self.popular(POOLS);
+        let (pool, exchange) =
+            (self.address(Kind::Pool, number), EXCHANGES[number as usize % EXCHANGES.len()]);
+        let mut sides = [(known(WRAPPED_SOL), 9), (self.address(Kind::Mint, number / 2), 6)];
+        sides.rotate_left(self.random.random_range(0..2));
+        let mut swap = self.program_call(known(exchange), "Swap", 24);
+        swap.accounts = vec![pool, plan.payer, known(TOKEN)];
+        swap.accounts.extend(
+            (0..self.random.random_range(2..9)).map(|n| self.address(Kind::State, number * 16 + n)),
+        );
+        for ((mint, decimals), (from, to)) in
+            sides.into_iter().zip([(plan.payer, pool), (pool, plan.payer)])
+        {
+            let (source, destination) = (token_account(from, mint), token_account(to, mint));
+            let (amount, held) = (self.popular(1 << 40), self.random.random_range(0..1 << 50));
+            let is_new = to == plan.payer && self.random.random_bool(0.25);
+            if is_new {
+                plan.payments.push((destination, TOKEN_ACCOUNT_RENT));
+                plan.calls.push(open_token_account(to, destination, mint));
+            }
+            let holding = |account: Address, owner: Address, pre: Option<u64>, post: u64| Holding {
+                account,
+                mint,
+                owner,
+                program: known(TOKEN),
+                decimals,
+                pre,
+                post,
+            };
+            let before = (!is_new).then_some(held / 3);
+            plan.holdings.push(holding(source, from, Some(held + amount), held));
+            plan.holdings.push(holding(destination, to, before, before.unwrap_or(0) + amount));
+            let data: &[&[u8]] = &[&[12], &amount.to_le_bytes(), &[decimals as u8]];
+            swap.calls.push(token_call(
+                "TransferChecked",
+                &[source, mint, destination, from],
+                data,
+            ));
+            swap.accounts.extend([source, destination, mint]);
+        }
+        let event = self.bytes(120..360);
+        swap.lines.push(format!("Program data: {}", BASE64_STANDARD.encode(&event)));
+        if number.is_multiple_of(3) {
+            let authority = self.address(Kind::State, number % 6);
+            swap.calls.push(Call { units: Some(2000), ..call(exchange, &[authority], &[&event]) });
+        }
+        swap
+    }
+
+    fn route(&mut self, plan: &mut Plan) -> Call {
+        let mut route = self.program_call(known(ROUTER), "Route", 40);
+        for _ in 0..self.random.random_range(1..=3) {
+            let hop = self.swap(plan);
+            route.accounts.extend(hop.accounts.iter().chain([&hop.program]));
+            let event = Call {
+                units: Some(200),
+                ..call(ROUTER, &[route.program], &[&self.bytes(128..129)])
+            };
+            route.calls.extend([hop, event]);
+        }
+        route
+    }
+
+    fn other_program(&mut self) -> Call {
+        let number = self.popular(OTHER_PROGRAMS);
+        let size = 8 + self.popular(900) as usize;
+        let mut call = self.program_call(self.address(Kind::Program, number), "Update", size);
+        for _ in 0..self.random.random_range(2..40) {
+            let state = self.popular(2000);
+            call.accounts.push(self.address(Kind::State, (number + 1) << 32 | state));
+        }
+        let lines =
+            if self.random.random_bool(0.01) { 300 } else { self.random.random_range(0..12) };
+        call.lines.extend((0..lines).map(|step| {
+            format!("Program log: step {step}: price {}", self.random.random::<u64>())
+        }));
+        call
+    }
+
+    /// A call whose data starts with one of its program's few discriminators.
+    fn program_call(&mut self, program: Address, name: &str, size: usize) -> Call {
+        let mut data = self.bytes(size..size + 1);
+        data[..8].copy_from_slice(&program[self.random.random_range(0..3)..][..8]);
+        let lines = vec![format!("Program log: Instruction: {name}")];
+        Call {
+            program,
+            data,
+            lines,
+            units: Some(self.random.random_range(2000..60_000)),
+            ..Call::default()
+        }
+    }
+
+    fn bytes(&mut self, len: std::ops::Range<usize>) -> Vec<u8> {
+        (0..self.random.random_range(len)).map(|_| self.random.random()).collect()
+    }
+
+    /// A number below `count`, with small ones far likelier.
+    fn popular(&mut self, count: u64) -> u64 {
+        let magnitude = self.random.random_range(0..=count.ilog2() + 1);
+        self.random.random_range(0..count.min(1 << magnitude))
+    }
+
+    fn address(&self, kind: Kind, number: u64) -> Address {
+        let mut key = [0; 32];
+        key[..8].copy_from_slice(&self.seed.to_le_bytes());
+        key[8..16].copy_from_slice(&number.to_le_bytes());
+        key[16] = kind as u8;
+        ChaCha8Rng::from_seed(key).random()
+    }
+}
+
+fn known(text: &str) -> Address {
+    base58::decode_address(text).expect("a well-known address")
+}
+
+fn token_account(owner: Address, mint: Address) -> Address {
+    std::array::from_fn(|at| owner[at].wrapping_add(mint[31 - at]))
+}
+
+fn call(program: &str, accounts: &[Address], data: &[&[u8]]) -> Call {
+    Call {
+        program: known(program),
+        accounts: accounts.to_vec(),
+        data: data.concat(),
+        ..Call::default()
+    }
+}
+
+fn token_call(name: &str, accounts: &[Address], data: &[&[u8]]) -> Call {
+    let lines = vec![format!("Program log: Instruction: {name}")];
+    Call { lines, units: Some(6200), ..call(TOKEN, accounts, data) }
+}
+
+fn open_token_account(owner: Address, account: Address, mint: Address) -> Call {
+    let create: &[&[u8]] =
+        &[&[0; 4], &TOKEN_ACCOUNT_RENT.to_le_bytes(), &165u64.to_le_bytes(), &known(TOKEN)];
+    let calls = vec![
+        token_call("GetAccountDataSize", &[mint], &[&[21, 7, 0]]),
+        call(SYSTEM, &[owner, account], create),
+        token_call("InitializeImmutableOwner", &[account], &[&[22]]),
+        token_call("InitializeAccount3", &[account, mint], &[&[18], &owner]),
+    ];
+    let accounts = [owner, account, owner, mint, known(SYSTEM), known(TOKEN)];
+    let lines = vec!["Program log: CreateIdempotent".into()];
+    Call { calls, lines, units: Some(9000), ..call(ASSOCIATED_TOKEN, &accounts, &[&[1]]) }
+}
+
+/// Memos are where text that needs escaping comes from.
+fn memo(random: &mut ChaCha8Rng) -> Call {
+    let text = ["gm", "=1+1 <b>\"quoted\"</b>\\", "línea\nnueva 🚀"][random.random_range(0..3)];
+    let lines = vec![format!("Program log: Memo (len {}): {text}", text.len())];
+    Call { lines, units: Some(7000), ..call(MEMO, &[], &[text.as_bytes()]) }
+}

@@ -1,0 +1,134 @@
+//! The config file's shape, and errors that give the line and the nearest valid key.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+use std::num::NonZeroU8;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::anyhow;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+/// A value, in which each `${NAME}` is read from the environment. That happens after the YAML is
+/// parsed, so a secret can hold any character, and a comment can hold any name.
+pub(super) struct Setting<T>(pub(super) T);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct File {
+    pub(super) port: Option<Setting<u16>>,
+    pub(super) bind: Option<Setting<IpAddr>>,
+    pub(super) workers: Option<Setting<NonZeroU8>>,
+    pub(super) sources: BTreeMap<String, Source>,
+    pub(super) store: Option<StoreChoice>,
+    pub(super) admin_key: Option<Setting<String>>,
+    pub(super) rate_limit: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Source {
+    pub(super) url: Option<Setting<String>>,
+    pub(super) x_token: Option<Setting<String>>,
+    pub(super) x_access_token: Option<Setting<String>>,
+    pub(super) files: Option<Setting<PathBuf>>,
+}
+
+pub(super) enum StoreChoice {
+    None,
+    Some(Store),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Store {
+    pub(super) path: Option<Setting<PathBuf>>,
+    pub(super) clickhouse: Option<ClickHouse>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ClickHouse {
+    pub(super) url: Setting<String>,
+    pub(super) database: Option<Setting<String>>,
+    pub(super) user: Option<Setting<String>>,
+    pub(super) password: Option<Setting<String>>,
+}
+
+impl File {
+    pub(super) fn parse(text: &str) -> anyhow::Result<Self> {
+        // A snippet of the file could put a token in the log.
+        let options = serde_saphyr::options! { with_snippet: false };
+        serde_saphyr::from_str_with_options(text, options).map_err(|error| match &error {
+            serde_saphyr::Error::SerdeUnknownField { field, expected, location } => {
+                let similarity = |key: &&&str| (strsim::jaro_winkler(key, &field.to_lowercase()) * 1000.0) as u32;
+                let nearest = expected.iter().max_by_key(similarity).unwrap_or(&"");
+                let (line, keys) = (location.line(), expected.join(", "));
+                anyhow!("line {line}: unknown key `{field}`; the nearest is `{nearest}` (valid here: {keys})")
+            }
+            _ => anyhow!("{}", error.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
+        })
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Setting<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // A visitor's error gets the position of the value.
+        struct Text<T>(std::marker::PhantomData<T>);
+        impl<T: FromStr<Err: Display>> Visitor<'_> for Text<T> {
+            type Value = Setting<T>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a single value")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                let value = expand(text).map_err(E::custom)?.trim().parse();
+                value
+                    .map(Setting)
+                    .map_err(|error| E::custom(format!("cannot use `{text}`: {error}")))
+            }
+        }
+        deserializer.deserialize_str(Text(std::marker::PhantomData))
+    }
+}
+
+fn expand(mut text: &str) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, rest)) = text.split_once("${") {
+        let (name, after) = rest.split_once('}').ok_or("a `${` has no `}`")?;
+        let value = std::env::var(name).map_err(|error| format!("${{{name}}}: {error}"))?;
+        expanded.extend([before, &value]);
+        text = after;
+    }
+    Ok(expanded + text)
+}
+
+impl<'de> Deserialize<'de> for StoreChoice {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // An untagged enum would hide which key of the mapping is wrong.
+        struct Choice;
+        impl<'de> Visitor<'de> for Choice {
+            type Value = StoreChoice;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("`none`, or a mapping with `path` or `clickhouse`")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<StoreChoice, E> {
+                let is_none = text.eq_ignore_ascii_case("none");
+                is_none
+                    .then_some(StoreChoice::None)
+                    .ok_or_else(|| E::invalid_type(de::Unexpected::Other("text"), &self))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<StoreChoice, A::Error> {
+                Store::deserialize(MapAccessDeserializer::new(map)).map(StoreChoice::Some)
+            }
+        }
+        deserializer.deserialize_any(Choice)
+    }
+}

@@ -1,0 +1,121 @@
+//! The `slotflow` binary: the command line, the config, and the wiring of the other crates.
+
+mod config;
+mod server;
+mod simulate;
+
+use std::io::IsTerminal;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+
+use crate::config::{Config, Overrides};
+use crate::server::{Mode, Server};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A Solana streaming database.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the whole server on a simulated chain, with a store that is deleted at exit
+    Demo {
+        #[command(flatten)]
+        listen: Listen,
+        #[command(flatten)]
+        chain: simulate::Chain,
+    },
+    /// Run the server
+    #[command(arg_required_else_help = true)]
+    Run {
+        /// The config file
+        config: Option<PathBuf>,
+        /// Read this Geyser endpoint
+        #[arg(long, value_name = "URL")]
+        geyser: Vec<String>,
+        /// Read this file or folder of getBlock answers or .geyser captures
+        #[arg(long, value_name = "PATH")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        listen: Listen,
+    },
+    /// Stand in for sqd-spray: all interfaces, no store, only subscriptions and metrics
+    Relay {
+        /// The config file
+        config: PathBuf,
+    },
+    /// Serve a simulated chain as Geyser, or write it to a capture
+    Simulate(simulate::Options),
+}
+
+#[derive(Args)]
+struct Listen {
+    /// Listen on this port [default: 3000]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Listen on this address [default: 127.0.0.1]
+    #[arg(long, value_name = "ADDRESS")]
+    bind: Option<IpAddr>,
+}
+
+fn main() -> ExitCode {
+    let Cli { command } = Cli::parse();
+    start_logging(matches!(command, Command::Relay { .. }));
+    let runtime = tokio::runtime::Runtime::new().map_err(anyhow::Error::from);
+    match runtime.and_then(|runtime| runtime.block_on(run(command))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", slotflow_chain::describe(error.as_ref()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(command: Command) -> anyhow::Result<()> {
+    let (config, mode) = match command {
+        Command::Demo { listen, chain } => return simulate::demo(listen.into(), chain).await,
+        Command::Simulate(options) => return simulate::run(options).await,
+        Command::Relay { config } => {
+            (Config::load(Some(&config), Overrides::default())?, Mode::Relay)
+        }
+        Command::Run { config, geyser, files, listen } => (
+            Config::load(config.as_deref(), Overrides { geyser, files, ..listen.into() })?,
+            Mode::Full,
+        ),
+    };
+    Server::start(config, mode).await?.run().await
+}
+
+impl From<Listen> for Overrides {
+    fn from(Listen { port, bind }: Listen) -> Self {
+        Self { port, bind, ..Self::default() }
+    }
+}
+
+/// The relay logs as spray does: to standard output, as JSON unless that is a terminal.
+fn start_logging(as_spray: bool) {
+    let filter =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .log_internal_errors(false);
+    if !as_spray {
+        logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+    } else if std::io::stdout().is_terminal() {
+        logs.init();
+    } else {
+        logs.json().init();
+    }
+}
