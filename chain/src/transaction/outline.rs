@@ -87,6 +87,9 @@ pub struct Outline<'a> {
 impl<'a> Outline<'a> {
     /// Reads the bytes of a [`RawTransaction`](super::RawTransaction).
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        // Each field is found from the one before it, so cache misses would come one at a time.
+        // Touching every cache line first lets them overlap.
+        std::hint::black_box(bytes.iter().step_by(64).fold(0, |mix, byte| mix ^ byte));
         let mut outline = Self { accounts: Vec::with_capacity(64), ..Self::default() };
         let (mut envelope, mut meta, mut message) = (Fields::default(), None, None);
         let mut fields = Fields(bytes);

@@ -3,6 +3,8 @@
 //! Filters in a request are ANDed and requests are ORed. A match brings in the items that its
 //! request's relations name, and those bring in nothing more.
 
+use std::collections::BTreeSet;
+
 use slotflow_chain::Transaction;
 use slotflow_chain::transaction::{Instruction, TokenBalance, Trace};
 
@@ -32,28 +34,27 @@ impl<'a, 'b> Subject<'a, 'b> {
 pub(super) struct Picks {
     all: bool,
     first: u64,
-    rest: Vec<u64>,
+    rest: Option<BTreeSet<usize>>,
 }
 
 impl Picks {
     fn add(&mut self, position: usize) {
-        let word = match (position / 64).checked_sub(1) {
-            None => &mut self.first,
-            Some(word) => {
-                self.rest.resize(self.rest.len().max(word + 1), 0);
-                &mut self.rest[word]
-            }
-        };
-        *word |= 1 << (position % 64);
+        match position {
+            ..64 => self.first |= 1 << position,
+            _ => _ = self.rest.get_or_insert_default().insert(position),
+        }
     }
 
     fn has(&self, position: usize) -> bool {
-        let word = (position / 64).checked_sub(1).map_or(Some(&self.first), |w| self.rest.get(w));
-        self.all || word.is_some_and(|word| word >> (position % 64) & 1 == 1)
+        match position {
+            _ if self.all => true,
+            ..64 => self.first >> position & 1 == 1,
+            _ => self.rest.as_ref().is_some_and(|rest| rest.contains(&position)),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        !self.all && self.first == 0 && self.rest.is_empty()
+        !self.all && self.first == 0 && self.rest.is_none()
     }
 
     /// The picked positions below `len`.

@@ -87,7 +87,7 @@ impl Gate {
             return;
         }
         let is_lowest = self.open.keys().next().is_none_or(|&lowest| slot <= lowest);
-        let lane = self.open.entry(slot).or_default();
+        let lane = self.lane(slot, now);
         if *lane.bank_of(arrival) != Some(arrival.bank) {
             return drop_as("second_bank");
         }
@@ -121,7 +121,7 @@ impl Gate {
         if arrival.slot < self.floor {
             return;
         }
-        let lane = self.open.entry(arrival.slot).or_default();
+        let lane = self.lane(arrival.slot, arrival.now);
         if *lane.bank_of(arrival) == Some(arrival.bank) && lane.header.is_none() {
             (lane.header, lane.touched) = (Some((header, arrival.source)), arrival.now);
         }
@@ -149,7 +149,7 @@ impl Gate {
             );
         }
         if arrival.slot >= self.floor {
-            self.open.entry(arrival.slot).or_default().known_whole = true;
+            self.lane(arrival.slot, now).known_whole = true;
             self.header(arrival, block.header.clone(), events);
         }
     }
@@ -209,6 +209,14 @@ impl Gate {
             events.extend(header.map(|(header, source)| ChainEvent::Closed { header, source }));
             self.close(slot, seen);
         }
+    }
+
+    fn lane(&mut self, slot: Slot, now: Ticks) -> &mut Lane {
+        // Silence counts from when it first keeps another slot waiting: the whole feed may have paused.
+        if self.open.len() == 1 && !self.open.contains_key(&slot) {
+            self.open.values_mut().for_each(|alone| alone.touched = now);
+        }
+        self.open.entry(slot).or_default()
     }
 
     fn abandon(&mut self, slot: Slot) {

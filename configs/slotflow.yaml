@@ -1,0 +1,26 @@
+# slotflow run configs/slotflow.yaml
+#
+# ${NAME} reads the environment. Paths are relative to this file. What is commented out shows the
+# default or an example.
+
+# port: 3000              # HTTP and WebSocket share it
+# bind: 127.0.0.1         # 0.0.0.0 to accept other machines
+# workers: 2              # threads that build tables; default: the number of cores
+
+sources:                  # all run at once, and the first copy of anything wins
+  main:
+    url: ${GEYSER_URL}    # https://host[:port] or http://host[:port]
+    x_token: ${GEYSER_TOKEN}  # or x_access_token, whichever the provider asks for
+  # disk:
+  #   files: ./blocks     # getBlock answers or .geyser captures, read as finalized
+
+store:                    # `store: none` only relays
+  path: ./slotflow-data   # the journal, and the Parquet files unless there is ClickHouse
+  # clickhouse:
+  #   url: http://127.0.0.1:8123
+  #   database: solana
+  #   user: default
+  #   password: ${CLICKHOUSE_PASSWORD}
+
+# rate_limit: true        # at most 64 queries at once from one address
+# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit

@@ -1,0 +1,82 @@
+//! The config file.
+
+use crate::support::{Folder, Geyser, Server};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bad_config_is_refused_with_the_place_and_the_cause() {
+    let folder = Folder::new();
+    let source = "sources:\n  a:\n    url: http://127.0.0.1:1\n";
+    for (config, said) in [
+        (format!("{source}prot: 1"), &["line 4: unknown key `prot`; the nearest is `port`"][..]),
+        (
+            format!("{source}    x-token: hush"),
+            &["line 4: unknown key `x-token`; the nearest is `x_token`"],
+        ),
+        (
+            format!("{source}store:\n  clickhouse:\n    usr: me"),
+            &["line 6: unknown key `usr`; the nearest is `user`"],
+        ),
+        (format!("{source}port: 99999"), &["cannot use `99999`", "line 4"]),
+        (format!("{source}workers: 0"), &["cannot use `0`", "line 4"]),
+        (format!("{source}store: parquet"), &["expected `none`, or a mapping", "line 4"]),
+        (
+            format!("{source}    x_token: ${{NOT_SET}}"),
+            &["${NOT_SET}: environment variable not found", "line 4"],
+        ),
+        (format!("{source}    x_token: \"hush\n"), &["line 4"]),
+        (format!("{source}  a:\n    url: http://127.0.0.1:2"), &["duplicate", "line 4"]),
+        (format!("{source}    files: ."), &["sources.a: a source needs either `url` or `files`"]),
+        (
+            "sources:\n  a: {url: 'hush.example:443'}".into(),
+            &["sources.a: the URL must look like https://"],
+        ),
+        ("sources:\n  a: {files: absent}".into(), &["sources.a: cannot read absent"]),
+        ("port: 1".into(), &["there is nothing to read"]),
+        (String::new(), &["there is nothing to read"]),
+    ] {
+        folder.write("bad.yaml", &config);
+        let error = folder.refusal(&["run", "bad.yaml"]).await;
+        assert!(
+            error.starts_with("error: bad.yaml: ") && said.iter().all(|part| error.contains(part)),
+            "{config}\n{error}"
+        );
+        assert!(!error.contains("hush"), "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn paths_are_relative_to_the_file_however_it_was_saved() {
+    let (folder, geyser) = (Folder::new(), Geyser::start().await);
+    let text = format!(
+        "\u{feff}# costs ${{NOTHING}}\nport: ${{PORT}}\n{}store:\n  path: my data\n",
+        geyser.source()
+    );
+    let utf16 = text.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (name, bytes) in [("a", text.into_bytes()), ("b", utf16)] {
+        folder.write(&format!("{name}/config.yaml"), bytes);
+        let mut command = folder.command(&["run", &format!("{name}/config.yaml")]);
+        command.env("PORT", "0");
+        let server = Server::start(command).await;
+        assert_eq!(
+            server.greeting,
+            format!("listening on http://{}, storing Parquet in {name}/my data", server.address)
+        );
+        assert!(folder.path(format!("{name}/my data/manifest.json")).exists());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_example_configs_run() {
+    let geyser = Geyser::start().await;
+    for (name, subscriptions) in [("slotflow.yaml", 1), ("relay.yaml", 2)] {
+        let folder = Folder::new();
+        std::fs::copy(format!("{}/configs/{name}", env!("CARGO_MANIFEST_DIR")), folder.path(name))
+            .unwrap();
+        let mut command = folder.command(&["run", name, "--port", "0"]);
+        command
+            .env("GEYSER_URL", format!("http://127.0.0.1:{}", geyser.port))
+            .env("GEYSER_TOKEN", "token");
+        let _server = Server::start(command).await;
+        geyser.subscribed(subscriptions).await;
+    }
+}

@@ -1,0 +1,16 @@
+//! The real binary, driven from outside, against real gRPC, WebSocket and ClickHouse.
+//!
+//! These are one test binary because each would otherwise link everything. `tests/run` starts the
+//! services that they need. "Promise N" refers to the list in `docs/architecture.md`.
+
+mod commands;
+mod config;
+mod files;
+mod forks;
+mod geyser;
+mod history;
+mod live;
+mod mainnet;
+mod protocol;
+mod sql;
+mod support;

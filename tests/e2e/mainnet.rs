@@ -1,0 +1,102 @@
+//! Real mainnet blocks, which are not part of the project. `docs/development.md` says which.
+
+use std::path::PathBuf;
+
+use prost::Message;
+use serde_json::json;
+use slotflow_sources::files;
+use slotflow_sources::simulator::SimulatedBlock;
+use yellowstone_grpc_proto::prelude::SubscribeUpdate;
+use yellowstone_grpc_proto::prelude::subscribe_update::UpdateOneof;
+
+use crate::support::queries::compare_with_reference;
+use crate::support::{Backend, Folder, Geyser, assert_same};
+
+const NEWEST: u64 = 361_774_429;
+
+fn data() -> Option<PathBuf> {
+    let folder = std::env::var_os("SLOTFLOW_MAINNET_DATA")
+        .map(PathBuf::from)
+        .filter(|folder| folder.is_dir());
+    if folder.is_none() {
+        let absent = "SLOTFLOW_MAINNET_DATA does not name a folder, so a test on mainnet blocks checked nothing";
+        assert!(std::env::var_os("CI").is_none(), "{absent}");
+        // Written directly, because the test runner hides what a passing test prints.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("{absent}\n").as_bytes())
+            .unwrap();
+    }
+    folder
+}
+
+fn capture(data: &std::path::Path) -> Vec<SubscribeUpdate> {
+    let updates = files::updates(files::open(&data.join("geyser/mainnet.geyser.gz")).unwrap());
+    updates.map(|bytes| SubscribeUpdate::decode(bytes.unwrap()).unwrap()).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_7_all_blocks_load_and_geyser_gives_the_rows_of_the_files_in_both_stores() {
+    let Some(data) = data() else { return };
+    let mut results = Vec::new();
+    for backend in Backend::BOTH {
+        let folder = Folder::new();
+        let sources = ["blocks", "run-2020", "transactions/v1"]
+            .map(|name| format!("  {name}: {{files: '{}'}}\n", data.join(name).display()));
+        let server =
+            folder.run(&format!("sources:\n{}{}", sources.concat(), backend.store())).await;
+        let loaded = async || {
+            (server.rows("SELECT slot FROM blocks").await.len() == 5 + 88 + 1).then_some(())
+        };
+        crate::support::eventually("every block", loaded).await;
+        let status = server.reach("/store/blocks_in_journal", 0).await;
+        assert_eq!(
+            status["gaps"][0],
+            json!([55_065_100, 110_129_999]),
+            "the skipped slots of 2020 are no gap"
+        );
+        let sql = "SELECT slot, count(*) AS n FROM transactions WHERE slot > 100000000 AND malformed IS NULL GROUP BY 1 ORDER BY 1";
+        let counts: Vec<_> =
+            server.rows(sql).await.iter().map(|row| row["n"].as_u64().unwrap()).collect();
+        assert_eq!(counts, [762, 1163, 495, 482, 755, 1]);
+        assert_eq!(
+            server
+                .rows("SELECT malformed FROM transactions WHERE malformed IS NOT NULL")
+                .await
+                .len(),
+            0
+        );
+        assert_eq!(
+            server.rows("SELECT program_id FROM instructions WHERE data IS NULL").await.len(),
+            0
+        );
+        results.push(server.all_rows(&format!("slot BETWEEN 285000037 AND {NEWEST}")).await);
+
+        let (folder, geyser) = (Folder::new(), Geyser::start().await);
+        let server = folder.run(&(geyser.source() + &backend.store())).await;
+        geyser.send(capture(&data)).await;
+        server.reach("/store/committed", NEWEST).await;
+        results.push(server.all_rows("true").await);
+    }
+    assert_eq!(results[0].len(), 3 + 1732 + 11_229);
+    for (rows, name) in results[1..].iter().zip([
+        "Geyser to Parquet",
+        "files to ClickHouse",
+        "Geyser to ClickHouse",
+    ]) {
+        assert_same(rows, &results[0], name);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn generated_queries_equal_a_plain_matcher() {
+    let Some(data) = data() else { return };
+    let (mut blocks, mut transactions) = (Vec::new(), Vec::new());
+    for update in capture(&data) {
+        match update.update_oneof.unwrap() {
+            UpdateOneof::Transaction(update) => transactions.extend(update.transaction),
+            UpdateOneof::BlockMeta(meta) => blocks
+                .push(SimulatedBlock { meta, transactions: std::mem::take(&mut transactions) }),
+            _ => {}
+        }
+    }
+    compare_with_reference(1, 24, &blocks).await;
+}

@@ -1,0 +1,56 @@
+//! What the tests share: the server under test, its peers, and plain models to compare it with.
+
+pub mod get_block;
+pub mod queries;
+pub mod reference;
+mod server;
+mod services;
+mod subscriber;
+
+use std::time::{Duration, Instant};
+
+pub use server::{Folder, Server};
+pub use services::{Backend, ClickHouse, Geyser};
+use slotflow_sources::simulator::{Settings, SimulatedBlock, Simulator};
+pub use subscriber::Subscriber;
+
+/// Only a hang reaches this. No test measures speed.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `check` gives a value.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = check().await {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub fn simulator(seed: u64, transactions: usize, fork_chance: f64) -> Simulator {
+    Simulator::new(Settings { seed, transactions, fork_chance, ..Settings::default() })
+}
+
+/// A chain without forks.
+pub fn blocks(seed: u64, count: usize, transactions: usize) -> Vec<SimulatedBlock> {
+    let mut simulator = simulator(seed, transactions, 0.0);
+    (0..count).map(|_| simulator.step().block).collect()
+}
+
+pub fn base58(bytes: impl AsRef<[u8]>) -> String {
+    bs58::encode(bytes).into_string()
+}
+
+/// Compares two long lists, and shows only the first difference.
+#[track_caller]
+pub fn assert_same(actual: &[serde_json::Value], expected: &[serde_json::Value], context: &str) {
+    for (position, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!(
+            actual == expected,
+            "{context}: item {position} is\n{actual}\nand should be\n{expected}"
+        );
+    }
+    assert_eq!(actual.len(), expected.len(), "{context}: lengths differ");
+}
