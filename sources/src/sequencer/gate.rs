@@ -100,6 +100,7 @@ impl Gate {
             }
         };
         lane.touched = now;
+        let is_complete = lane.is_complete();
         match transaction.cloned() {
             Some(transaction) if is_lowest => {
                 self.floor = slot;
@@ -107,7 +108,7 @@ impl Gate {
             }
             held => lane.held.extend(held.map(|transaction| (transaction, source))),
         }
-        if lane.is_complete() || self.open.len() > MOST_OPEN {
+        if is_complete || self.open.len() > MOST_OPEN {
             self.advance(now, events);
         }
     }
