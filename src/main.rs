@@ -1,5 +1,7 @@
 //! The `slotflow` binary: the command line, the config, and the wiring of the other crates.
 
+mod capture;
+mod check;
 mod config;
 mod server;
 mod simulate;
@@ -44,6 +46,9 @@ enum Command {
         /// Read this Geyser endpoint
         #[arg(long, value_name = "URL")]
         geyser: Vec<String>,
+        /// Follow the tip and fill gaps through this JSON-RPC endpoint
+        #[arg(long, value_name = "URL")]
+        rpc: Vec<String>,
         /// Read this file or folder of getBlock answers or .geyser captures
         #[arg(long, value_name = "PATH")]
         files: Vec<PathBuf>,
@@ -55,8 +60,15 @@ enum Command {
         /// The config file
         config: PathBuf,
     },
-    /// Serve a simulated chain as Geyser, or write it to a capture
+    /// Validate a config, and try each of its sources and its store
+    Check {
+        /// The config file
+        config: PathBuf,
+    },
+    /// Serve a simulated or recorded chain as Geyser and RPC, or write one to a capture
     Simulate(simulate::Options),
+    /// Record a Geyser stream to a capture
+    Record(capture::Options),
 }
 
 #[derive(Args)]
@@ -86,11 +98,15 @@ async fn run(command: Command) -> anyhow::Result<()> {
     let (config, mode) = match command {
         Command::Demo { listen, chain } => return simulate::demo(listen.into(), chain).await,
         Command::Simulate(options) => return simulate::run(options).await,
+        Command::Record(options) => return capture::record(options).await,
+        Command::Check { config } => {
+            return check::run(Config::load(Some(&config), Overrides::default())?).await;
+        }
         Command::Relay { config } => {
             (Config::load(Some(&config), Overrides::default())?, Mode::Relay)
         }
-        Command::Run { config, geyser, files, listen } => (
-            Config::load(config.as_deref(), Overrides { geyser, files, ..listen.into() })?,
+        Command::Run { config, geyser, rpc, files, listen } => (
+            Config::load(config.as_deref(), Overrides { geyser, rpc, files, ..listen.into() })?,
             Mode::Full,
         ),
     };

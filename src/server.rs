@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use slotflow_api::Services;
-use slotflow_chain::{Commitment, SlotSet};
+use slotflow_chain::{Coverage, Filter};
 use slotflow_dataflow::history::{History, HistoryError};
 use slotflow_dataflow::live::Live;
 use slotflow_query::{Catalog, Engine};
@@ -15,12 +15,10 @@ use slotflow_sinks::Store;
 use slotflow_sinks::clickhouse::ClickHouseStore;
 use slotflow_sinks::journal::Journal;
 use slotflow_sinks::parquet::ParquetStore;
-use slotflow_sources::SourceMonitor;
-use slotflow_sources::ingest::{self, Progress, Source};
+use slotflow_sources::ingest::Ingest;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -41,8 +39,7 @@ pub struct Server {
     pub address: SocketAddr,
     listener: TcpListener,
     services: Services,
-    sources: Vec<Source>,
-    progress: watch::Sender<Progress>,
+    ingest: Ingest,
     storage: Option<Storage>,
     stop: CancellationToken,
 }
@@ -58,7 +55,7 @@ impl Server {
                 .await?;
         let address = listener.local_addr()?;
         let storage = match config.store.filter(|_| !relay_only) {
-            Some(store) => Some(Storage::open(store, config.workers).await?),
+            Some(store) => Some(Storage::open(store, &config.filter, config.workers).await?),
             None => None,
         };
         if relay_only {
@@ -68,30 +65,31 @@ impl Server {
             say(&format!("listening on http://{address}, storing {stores}"));
         }
 
-        let (names, sources): (Vec<String>, _) = config.sources.into_iter().unzip();
-        let progress = watch::Sender::default();
+        let live = Live::start(config.sources.iter().map(|(name, _)| name.clone()).collect())?;
+        let stored = storage.as_ref().map(|storage| storage.coverage.clone()).unwrap_or_default();
+        let ingest = Ingest::new(config.sources, config.filter.clone(), stored);
         let services = Services {
-            sources: names.iter().cloned().map(SourceMonitor::new).collect(),
-            live: Live::start(names)?,
+            live,
             engine: storage.as_ref().map(|storage| storage.engine.clone()),
-            progress: progress.subscribe(),
+            sources: ingest.monitors(),
+            progress: ingest.progress(),
+            filter: config.filter,
             metrics,
             relay_only,
             rate_limit: config.rate_limit,
             admin_key: config.admin_key,
         };
-        Ok(Self { address, listener, services, sources, progress, storage, stop })
+        Ok(Self { address, listener, services, ingest, storage, stop })
     }
 
     /// Runs until a signal or a fatal error. All that is finalized is committed before it returns.
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self { listener, services, sources, progress, storage, stop, .. } = self;
-        let sources = sources.into_iter().zip(services.sources.clone()).collect();
+        let Self { listener, services, ingest, storage, stop, .. } = self;
         let (live, stop_serving) = (services.live.clone(), CancellationToken::new());
         let api = tokio::spawn(slotflow_api::serve(listener, services, stop_serving.clone()));
-        let (covered, history, keeper, _queries) = match storage {
-            Some(Storage { covered, history, keeper, queries, .. }) => {
-                (covered, Some(history), Some(keeper), Some(queries))
+        let (history, keeper, _queries) = match storage {
+            Some(Storage { history, keeper, queries, .. }) => {
+                (Some(history), Some(keeper), Some(queries))
             }
             None => Default::default(),
         };
@@ -107,8 +105,7 @@ impl Server {
         };
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let ingest = tokio::task::spawn_blocking(move || {
-            let ingested =
-                runtime.block_on(ingest::run(sources, covered, progress, stopped, consume));
+            let ingested = runtime.block_on(ingest.run(stopped, consume));
             runtime.shutdown_background();
             ingested
         });
@@ -132,7 +129,7 @@ impl Server {
 /// History, and the means to read it.
 struct Storage {
     description: String,
-    covered: SlotSet,
+    coverage: Coverage,
     engine: Arc<Engine>,
     history: History,
     keeper: JoinHandle<Result<(), HistoryError>>,
@@ -142,6 +139,7 @@ struct Storage {
 impl Storage {
     async fn open(
         StoreConfig { path, clickhouse }: StoreConfig,
+        filter: &Filter,
         workers: usize,
     ) -> anyhow::Result<Self> {
         let (journal, recovered) = Journal::open(&path)?;
@@ -167,11 +165,11 @@ impl Storage {
             .enable_all()
             .build()?;
         let (handle, queries) = (queries.handle().clone(), Background(Some(queries)));
-        let catalog = Arc::new(Catalog::new(store.committed(), recovered));
+        let (catalog, coverage) = Catalog::new(store.committed(), recovered, filter);
+        let catalog = Arc::new(catalog);
         let engine = Arc::new(Engine::new(catalog.clone(), handle)?);
-        let covered = catalog.snapshot(Commitment::Finalized).covered;
         let (history, keeper) = History::new(journal, store, engine.clone(), catalog, workers);
-        Ok(Self { description, covered, engine, history, keeper: tokio::spawn(keeper), queries })
+        Ok(Self { description, coverage, engine, history, keeper: tokio::spawn(keeper), queries })
     }
 }
 

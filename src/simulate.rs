@@ -1,23 +1,27 @@
 //! `slotflow simulate` and `slotflow demo`.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::BufRead;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use clap::Args;
-use prost::Message;
-use slotflow_sources::simulator::{Endpoint, SLOTS_PER_SECOND, Settings, Simulator};
+use prost::Message as _;
+use slotflow_sources::Message;
+use slotflow_sources::files;
+use slotflow_sources::geyser::Update;
+use slotflow_sources::simulator::{Behaviour, Endpoint, SLOTS_PER_SECOND, Settings, Simulator};
 use tokio::time::{Instant, sleep_until};
 
+use crate::capture::Writer;
 use crate::config::{Config, Overrides, StoreConfig};
 use crate::server::{Mode, Server, listen, say, stop_on_signal};
 
 /// As Yellowstone's default.
 const REPLAY_SLOTS: u64 = 150;
-const PING_EVERY_SLOTS: u64 = 10 * SLOTS_PER_SECOND;
+const PING_EVERY: Duration = Duration::from_secs(10);
+const SLOT_TIME: Duration = Duration::from_millis(1000 / SLOTS_PER_SECOND);
 /// A block is sent in this many parts, as it would be while it executes.
 const PARTS: u32 = 20;
 
@@ -42,6 +46,9 @@ pub struct Options {
     /// Write a .geyser capture instead of serving
     #[arg(long, value_name = "FILE", conflicts_with = "port")]
     out: Option<PathBuf>,
+    /// Serve this capture, once, from when the first subscriber or call comes
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["out", "seed", "transactions", "forks"])]
+    replay: Option<PathBuf>,
     /// How many blocks the capture has
     #[arg(long, default_value_t = 100, requires = "out")]
     blocks: u64,
@@ -60,22 +67,35 @@ impl From<Chain> for Settings {
     }
 }
 
-pub async fn run(Options { port, out, blocks, chain }: Options) -> anyhow::Result<()> {
+pub async fn run(Options { port, out, blocks, replay, chain }: Options) -> anyhow::Result<()> {
     if let Some(path) = out {
-        return write_capture(&path, blocks, chain.into())
-            .with_context(|| format!("cannot write {}", path.display()));
+        let (mut simulator, mut capture) =
+            (Simulator::new(Settings { finality: 0, ..chain.into() }), Writer::create(&path)?);
+        (0..blocks)
+            .flat_map(|_| simulator.step().updates)
+            .try_for_each(|update| capture.write(&update.encode_to_vec()))?;
+        return capture.finish();
     }
     let stop = stop_on_signal()?;
-    say(&format!(
-        "serving a simulated chain as Geyser on http://{}",
-        serve(port, chain.into()).await?
-    ));
-    stop.cancelled().await;
-    Ok(())
+    let recording = replay
+        .map(|path| files::open(&path).with_context(|| format!("cannot read {}", path.display())))
+        .transpose()?;
+    let (address, endpoint) = serve(port).await?;
+    say(&format!("listening on http://{address}, as Geyser and as RPC"));
+    let play = async {
+        match recording {
+            Some(recording) => play_recording(&endpoint, recording).await?,
+            None => play_simulation(endpoint, chain.into()).await,
+        }
+        std::future::pending().await
+    };
+    stop.run_until_cancelled(play).await.unwrap_or(Ok(()))
 }
 
 pub async fn demo(overrides: Overrides, chain: Chain) -> anyhow::Result<()> {
-    let geyser = vec![format!("http://{}", serve(0, chain.into()).await?)];
+    let (simulator, endpoint) = serve(0).await?;
+    tokio::spawn(play_simulation(endpoint, chain.into()));
+    let geyser = vec![format!("http://{simulator}")];
     let folder = tempfile::Builder::new().prefix("slotflow-demo-").tempdir()?;
     let store = Some(StoreConfig { path: folder.path().into(), clickhouse: None });
     let config = Config { store, ..Config::load(None, Overrides { geyser, ..overrides })? };
@@ -98,40 +118,49 @@ Ctrl-C stops it and deletes its store."#
     server.run().await
 }
 
-fn write_capture(path: &Path, blocks: u64, settings: Settings) -> std::io::Result<()> {
-    let (mut simulator, mut file) =
-        (Simulator::new(Settings { finality: 0, ..settings }), BufWriter::new(File::create(path)?));
-    for update in (0..blocks).flat_map(|_| simulator.step().updates) {
-        file.write_all(&update.encode_length_delimited_to_vec())?;
-    }
-    file.flush()
-}
-
-/// Serves a chain in real time, from now, and returns where.
-async fn serve(port: u16, settings: Settings) -> anyhow::Result<SocketAddr> {
+async fn serve(port: u16) -> anyhow::Result<(SocketAddr, Endpoint)> {
     let listener = listen((Ipv4Addr::LOCALHOST, port).into()).await?;
-    let (address, endpoint) = (listener.local_addr()?, Endpoint::new(REPLAY_SLOTS, false));
+    let endpoint = Endpoint::new(Behaviour { replay_slots: REPLAY_SLOTS, ..Behaviour::default() });
+    let (address, pinger) = (listener.local_addr()?, endpoint.clone());
     tokio::spawn(endpoint.clone().serve(tonic::transport::Server::builder(), listener));
-    let first_time = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64;
-    let (start, first_slot) = (Instant::now(), settings.first_slot);
-    let mut simulator = Simulator::new(Settings { first_time, ..settings });
     tokio::spawn(async move {
-        let slot_time = Duration::from_secs(1) / SLOTS_PER_SECOND as u32;
-        for number in 1.. {
-            let step = simulator.step();
-            let begins = start + slot_time * (step.block.meta.slot - first_slot) as u32;
-            for (updates, part) in
-                step.updates.chunks(step.updates.len().div_ceil(PARTS as usize)).zip(0..)
-            {
-                sleep_until(begins + slot_time * part / PARTS).await;
-                for update in updates {
-                    endpoint.publish(update).await;
-                }
-            }
-            if number % PING_EVERY_SLOTS == 0 {
-                endpoint.ping().await;
-            }
+        loop {
+            tokio::time::sleep(PING_EVERY).await;
+            pinger.ping().await;
         }
     });
-    Ok(address)
+    Ok((address, endpoint))
+}
+
+/// Plays a chain in real time, from now.
+async fn play_simulation(endpoint: Endpoint, settings: Settings) {
+    let first_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
+    let (start, first_slot) = (Instant::now(), settings.first_slot);
+    let mut simulator = Simulator::new(Settings { first_time, ..settings });
+    loop {
+        let step = simulator.step();
+        let begins = start + SLOT_TIME * (step.block.meta.slot - first_slot) as u32;
+        for (updates, part) in
+            step.updates.chunks(step.updates.len().div_ceil(PARTS as usize)).zip(0..)
+        {
+            sleep_until(begins + SLOT_TIME * part / PARTS).await;
+            for update in updates {
+                endpoint.publish(update).await;
+            }
+        }
+    }
+}
+
+/// Plays a capture, one block for each slot's time.
+async fn play_recording(endpoint: &Endpoint, recording: impl BufRead) -> anyhow::Result<()> {
+    endpoint.first_client().await;
+    let mut slots = tokio::time::interval(SLOT_TIME);
+    for (update, number) in files::updates(recording).zip(1..) {
+        let update = update.with_context(|| format!("message {number} of the capture"))?;
+        if let Ok(Update::Message(Message::BlockMeta { .. })) = Update::decode(&update) {
+            slots.tick().await;
+        }
+        endpoint.publish_bytes(update).await;
+    }
+    Ok(())
 }

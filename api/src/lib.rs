@@ -10,6 +10,7 @@ mod websocket;
 use std::sync::Arc;
 
 use metrics_exporter_prometheus::PrometheusHandle;
+use slotflow_chain::Filter;
 use slotflow_dataflow::live::Live;
 use slotflow_query::Engine;
 use slotflow_sources::{SourceMonitor, ingest::Progress};
@@ -27,6 +28,8 @@ pub struct Services {
     pub sources: Vec<SourceMonitor>,
     /// How far the sequencer has got.
     pub progress: watch::Receiver<Progress>,
+    /// Which transactions are taken in.
+    pub filter: Arc<Filter>,
     /// The metrics.
     pub metrics: PrometheusHandle,
     /// Serve only subscriptions and metrics, as spray does.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{RawTransaction, Slot};
+use crate::{Filter, RawTransaction, Slot};
 
 /// A block's hash, as base58 text.
 pub type BlockHash = Arc<str>;
@@ -49,8 +49,21 @@ impl BlockHeader {
 pub struct Block {
     /// Its header.
     pub header: Arc<BlockHeader>,
-    /// Its transactions in order, less those that the source marked as votes.
+    /// Its transactions in order, less known votes and those that the filter leaves out.
     pub transactions: Vec<RawTransaction>,
+    /// What was left out of them.
+    pub omitted: Omitted,
+}
+
+/// What a block lacks, on purpose.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Omitted {
+    /// How many votes, if they could be counted.
+    pub votes: Option<u32>,
+    /// All that this does not take.
+    pub filter: Arc<Filter>,
+    /// History has this block under a narrower filter, and this is only what that left out.
+    pub already_stored: bool,
 }
 
 impl Block {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, BlockHeader, RawTransaction, Slot, SlotSet};
+use crate::{Block, BlockHeader, Extent, RawTransaction, Slot};
 
 /// A source's position in the config. Past the sequencer it only labels metrics.
 pub type SourceId = usize;
@@ -43,13 +43,15 @@ pub enum ChainEvent {
     Finalize(Arc<Block>),
     /// A finalized block below the finalized head. It joins every commitment at once.
     Backfill(Arc<Block>),
+    /// History is wanted from this slot on, so what it lacks from there is a gap.
+    Begin(Slot),
 }
 
 impl ChainEvent {
     /// The whole block that an event of the exact view is about.
     pub fn block(&self) -> Option<&Arc<Block>> {
         match self {
-            Self::Seen { .. } | Self::Closed { .. } => None,
+            Self::Seen { .. } | Self::Closed { .. } | Self::Begin(_) => None,
             Self::Apply(block)
             | Self::Undo(block)
             | Self::Confirm(block)
@@ -93,7 +95,7 @@ pub struct Heads {
 impl Heads {
     /// From the finalized slots and the applied blocks above them, the lowest `confirmed` of which are.
     pub fn new(
-        finalized: &SlotSet,
+        finalized: &Extent,
         confirmed: usize,
         applied: impl Iterator<Item = Slot> + Clone,
     ) -> Self {

@@ -4,14 +4,18 @@
 
 pub mod base58;
 mod block;
+mod coverage;
 mod event;
+mod filter;
 pub mod protobuf;
 mod slots;
 pub mod tables;
 pub mod transaction;
 
-pub use block::{Block, BlockHash, BlockHeader, Reward, RewardKind};
+pub use block::{Block, BlockHash, BlockHeader, Omitted, Reward, RewardKind};
+pub use coverage::{Coverage, Extent};
 pub use event::{ChainEvent, Commitment, Heads, SourceId};
+pub use filter::Filter;
 pub use slots::SlotSet;
 pub use transaction::{RawTransaction, Transaction};
 

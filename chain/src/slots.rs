@@ -54,10 +54,16 @@ impl SlotSet {
         self.intervals.iter().map(|(&first, &last)| (first, last))
     }
 
-    /// The first and last slot of each hole between the lowest and the highest slot.
-    pub fn gaps(&self) -> Vec<(Slot, Slot)> {
-        let neighbours = self.intervals().zip(self.intervals().skip(1));
-        neighbours.map(|((_, below), (above, _))| (below + 1, above - 1)).collect()
+    /// The first and last slot of each run of `slots` that is not in the set.
+    pub fn missing(&self, slots: RangeInclusive<Slot>) -> Vec<(Slot, Slot)> {
+        let (mut next, end) = (Some(*slots.start()), *slots.end());
+        let mut missing = Vec::new();
+        for (first, last) in self.intervals().take_while(|&(first, _)| first <= end) {
+            missing.extend(next.filter(|&next| next < first).map(|next| (next, first - 1)));
+            next = last.checked_add(1).map(|after| after.max(*slots.start()));
+        }
+        missing.extend(next.filter(|&next| next <= end).map(|next| (next, end)));
+        missing
     }
 }
 
@@ -101,12 +107,16 @@ mod tests {
                 set.insert(slots.clone());
                 plain.extend(slots);
             }
-            let (first, last) = (set.first().unwrap(), set.last().unwrap());
-            let holes: Vec<_> = (first..=last).filter(|slot| !plain.contains(slot)).collect();
-            let gaps: Vec<_> = set.gaps().into_iter().flat_map(|(a, b)| a..=b).collect();
-            assert_eq!(gaps, holes, "seed {seed}");
-            assert!(set.gaps().iter().all(|(first, last)| first <= last), "seed {seed}");
-            assert_eq!((Some(&first), Some(&last)), (plain.first(), plain.last()));
+            let range = random.random_range(0..70)..=random.random_range(0..70);
+            let holes: Vec<_> = range.clone().filter(|slot| !plain.contains(slot)).collect();
+            let missing = set.missing(range);
+            assert_eq!(
+                missing.iter().flat_map(|&(a, b)| a..=b).collect::<Vec<_>>(),
+                holes,
+                "seed {seed}"
+            );
+            assert!(missing.iter().all(|(first, last)| first <= last), "seed {seed}");
+            assert_eq!((set.first(), set.last()), (plain.first().copied(), plain.last().copied()));
         }
     }
 }

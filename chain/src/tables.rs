@@ -64,7 +64,7 @@ impl Table {
                 optional("block_height", UInt64),
                 optional("leader", Utf8),
                 required("transaction_count", UInt32),
-                required("vote_count", UInt32),
+                optional("vote_count", UInt32),
             ],
             Self::Transactions => vec![
                 required("tx_index", UInt32),
@@ -80,6 +80,7 @@ impl Table {
                 list("accounts", Utf8),
                 optional("loaded_writable_count", UInt32),
                 optional("loaded_readonly_count", UInt32),
+                optional("lookups", Utf8),
                 optional("required_signatures", UInt8),
                 optional("readonly_signed_accounts", UInt8),
                 optional("readonly_unsigned_accounts", UInt8),

@@ -13,10 +13,13 @@ use arrow::array::{
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::Field;
 use slotflow_chain::tables::{BlockRows, Table};
-use slotflow_chain::transaction::{Budget, Malformed, Version, signature_of};
+use slotflow_chain::transaction::{Budget, Lookup, Malformed, Version, signature_of};
 use slotflow_chain::{Block, BlockHeader, RawTransaction, Transaction, base58};
 
 use crate::address_book::AddressBook;
+
+/// Up to the year 2286, which both stores can hold. Anything else is not a block time.
+const BLOCK_TIMES: std::ops::Range<i64> = 0..10_000_000_000;
 
 /// Builds rows, reusing its caches from block to block.
 #[derive(Default)]
@@ -30,9 +33,10 @@ impl RowBuilder {
     pub fn build(&mut self, block: &Block) -> BlockRows {
         let (mut transactions, mut instructions) =
             (Transactions::default(), Instructions::default());
+        let mut votes = block.omitted.votes;
         for raw in &block.transactions {
             match Transaction::parse(&raw.bytes) {
-                Ok(transaction) if transaction.is_vote() => {}
+                Ok(transaction) if transaction.is_vote() => votes = votes.map(|votes| votes + 1),
                 Ok(transaction) => {
                     self.book.open(&transaction);
                     let signature = base58::encode(transaction.outline.signatures[0]);
@@ -46,9 +50,9 @@ impl RowBuilder {
             }
         }
         let header = &block.header;
-        let votes = header.transaction_count.saturating_sub(transactions.tx_index.len() as u32);
+        let block_rows = usize::from(!block.omitted.already_stored);
         BlockRows([
-            batch(Table::Blocks, header, block_columns(header, votes)),
+            batch(Table::Blocks, header, block_columns(header, votes)).slice(0, block_rows),
             batch(Table::Transactions, header, transactions.finish()),
             batch(Table::Instructions, header, instructions.finish()),
         ])
@@ -63,8 +67,8 @@ impl RowBuilder {
 
 fn batch(table: Table, header: &BlockHeader, own_columns: Vec<ArrayRef>) -> RecordBatch {
     let rows = own_columns[0].len();
-    let time = match header.time.and_then(|seconds| seconds.checked_mul(1000)) {
-        Some(millis) => TimestampMillisecondArray::from_value(millis, rows),
+    let time = match header.time.filter(|seconds| BLOCK_TIMES.contains(seconds)) {
+        Some(seconds) => TimestampMillisecondArray::from_value(seconds * 1000, rows),
         None => TimestampMillisecondArray::new_null(rows),
     };
     let slot = UInt64Array::from_value(header.slot, rows);
@@ -73,7 +77,7 @@ fn batch(table: Table, header: &BlockHeader, own_columns: Vec<ArrayRef>) -> Reco
     RecordBatch::try_new(table.schema(), columns).expect("the columns follow the schema")
 }
 
-fn block_columns(header: &BlockHeader, votes: u32) -> Vec<ArrayRef> {
+fn block_columns(header: &BlockHeader, votes: Option<u32>) -> Vec<ArrayRef> {
     vec![
         Arc::new(StringArray::from(vec![&*header.hash])),
         Arc::new(UInt64Array::from(vec![header.parent_slot])),
@@ -113,6 +117,7 @@ columns!(Transactions {
     accounts: Lists<Base58Column>,
     loaded_writable_count: UInt32Builder,
     loaded_readonly_count: UInt32Builder,
+    lookups: StringBuilder,
     required_signatures: UInt8Builder,
     readonly_signed_accounts: UInt8Builder,
     readonly_unsigned_accounts: UInt8Builder,
@@ -149,6 +154,8 @@ impl Transactions {
         self.fee_payer.0.append_option(parsed.ok().map(|tx| builder.book.text(tx, 0).bare()));
         self.recent_blockhash.0.append_option(outline.map(|o| builder.base58(o.recent_blockhash)));
         self.version.append_option(outline.map(|o| o.version.name()));
+        let lookups = outline.map(|outline| &outline.lookups).filter(|lookups| !lookups.is_empty());
+        self.lookups.append_option(lookups.map(|lookups| lookups_json(lookups)));
         let count = |count: Option<u64>| u8::try_from(count?).ok();
         self.required_signatures.append_option(count(outline.map(|o| o.required_signatures)));
         self.readonly_signed_accounts
@@ -181,6 +188,21 @@ impl Transactions {
         self.malformed.append_option(fault.map(|why| why.to_string()));
         self.raw.append_option(fault.map(|_| &raw.bytes));
     }
+}
+
+fn lookups_json(lookups: &[Lookup<'_>]) -> String {
+    #[derive(serde::Serialize)]
+    struct Entry<'a> {
+        table: String,
+        writable: &'a [u8],
+        readonly: &'a [u8],
+    }
+    let entries = lookups.iter().map(|&Lookup { table, writable, readonly }| Entry {
+        table: base58::encode(table),
+        writable,
+        readonly,
+    });
+    serde_json::to_string(&entries.collect::<Vec<_>>()).expect("plain data")
 }
 
 columns!(Instructions {

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use slotflow_chain::tables::BlockRows;
-use slotflow_chain::{BlockHeader, Commitment, Heads, SlotSet};
+use slotflow_chain::{BlockHeader, Commitment, Coverage, Extent, Filter, Heads, Slot};
 use slotflow_operators::activity::Counts;
 use slotflow_operators::rows::RowBuilder;
 use slotflow_sinks::journal::Entry;
@@ -69,6 +69,11 @@ impl Unstored {
     }
 }
 
+/// The store has blocks that this process has not finalized, so its answers would be wrong.
+#[derive(Debug, thiserror::Error)]
+#[error("another slotflow is writing to this store, so this one is stopping")]
+pub struct OtherWriter;
+
 /// How the store is keeping up.
 #[derive(Debug, Clone)]
 pub struct StoreStatus {
@@ -83,8 +88,8 @@ pub struct StoreStatus {
 /// Everything that can be read at one slot of one fork. It never changes.
 #[derive(Debug)]
 pub struct Snapshot {
-    /// The slots that it accounts for, as blocks or as proven skips.
-    pub covered: SlotSet,
+    /// The slots that it accounts for, and those that it should.
+    pub extent: Extent,
     pub(crate) committed: Arc<Committed>,
     pub(crate) unstored: Vec<Arc<Unstored>>,
     pub(crate) recent: Vec<(Arc<BlockHeader>, BlockRows)>,
@@ -96,7 +101,9 @@ struct State {
     committed: Arc<Committed>,
     store_error: Option<String>,
     /// What the store and the unstored blocks account for.
-    finalized: SlotSet,
+    coverage: Coverage,
+    /// The same, under this run's filter.
+    finalized: Extent,
     unstored: Vec<Arc<Unstored>>,
     unstored_memory: usize,
     recent: VecDeque<(Arc<BlockHeader>, BlockRows)>,
@@ -114,10 +121,11 @@ impl State {
     }
 
     fn add_finalized(&mut self, entry: Entry, rows: Option<BlockRows>) {
-        if self.committed.covered.contains(entry.header.slot) {
+        self.coverage.add(&entry.filter, &entry.header);
+        self.finalized.insert(entry.header.covers());
+        if self.committed.coverage.holds(&entry.filter, entry.header.slot) {
             return entry.release();
         }
-        self.finalized.insert(entry.header.covers());
         let rows = rows.filter(|_| self.unstored_memory < UNSTORED_MEMORY);
         let block = Unstored { entry, since: Instant::now(), rows };
         self.unstored_memory += block.memory();
@@ -132,10 +140,12 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// A catalog of a store and of the blocks recovered from its journal.
-    pub fn new(committed: Committed, recovered: Vec<Entry>) -> Self {
+    /// A catalog of a store and of the blocks recovered from its journal, for a run that takes in
+    /// what `filter` takes. Also what the two account for together.
+    pub fn new(committed: Committed, recovered: Vec<Entry>, filter: &Filter) -> (Self, Coverage) {
         let mut state = State {
-            finalized: committed.covered.clone(),
+            coverage: committed.coverage.clone(),
+            finalized: Extent::default(),
             committed: Arc::new(committed),
             store_error: None,
             unstored: Vec::new(),
@@ -145,7 +155,14 @@ impl Catalog {
             activity: Default::default(),
         };
         recovered.into_iter().for_each(|entry| state.add_finalized(entry, None));
-        Self { state: Mutex::new(state), view_is_filled: watch::Sender::new(false) }
+        let coverage = state.coverage.clone();
+        state.finalized = coverage.extent(filter);
+        (Self { state: Mutex::new(state), view_is_filled: watch::Sender::new(false) }, coverage)
+    }
+
+    /// Makes history responsible for the slots from `first` on.
+    pub fn ask_from(&self, first: Slot) {
+        self.state.lock().finalized.ask_from(first);
     }
 
     /// Takes steps of the chain, each with its effect on the view, as one change.
@@ -180,15 +197,20 @@ impl Catalog {
     }
 
     /// Takes the outcome of an attempt to commit, and releases the blocks that the store now has.
-    pub fn stored(&self, committed: Committed, error: Option<String>) {
+    pub fn stored(&self, committed: Committed, error: Option<String>) -> Result<(), OtherWriter> {
         let mut state = self.state.lock();
-        let is_stored =
-            |block: &mut Arc<Unstored>| committed.covered.contains(block.entry.header.slot);
+        if !state.coverage.includes(&committed.coverage) {
+            return Err(OtherWriter);
+        }
+        let is_stored = |block: &mut Arc<Unstored>| {
+            committed.coverage.holds(&block.entry.filter, block.entry.header.slot)
+        };
         let stored: Vec<_> = state.unstored.extract_if(.., is_stored).collect();
         state.unstored_memory -= stored.iter().map(|block| block.memory()).sum::<usize>();
         (state.committed, state.store_error) = (Arc::new(committed), error);
         drop(state);
         stored.iter().for_each(|block| block.entry.release());
+        Ok(())
     }
 
     /// The finalized blocks that the store does not hold yet, oldest first.
@@ -218,10 +240,10 @@ impl Catalog {
         let state = self.state.lock();
         let recent: Vec<_> =
             state.recent.range(..state.recent_count(commitment)).cloned().collect();
-        let mut covered = state.finalized.clone();
-        recent.iter().for_each(|(header, _)| covered.insert(header.covers()));
+        let mut extent = state.finalized.clone();
+        recent.iter().for_each(|(header, _)| extent.insert(header.covers()));
         Snapshot {
-            covered,
+            extent,
             committed: state.committed.clone(),
             unstored: state.unstored.clone(),
             recent,

@@ -14,16 +14,16 @@ use datafusion::common::{DataFusionError, TableReference};
 use datafusion::datasource::MemTable;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
-use datafusion::prelude::{DataFrame, SQLOptions, SessionConfig, SessionContext, ident, lit};
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::prelude::{DataFrame, SessionConfig, SessionContext, ident, lit};
 use futures::TryStreamExt;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Commitment, Slot};
 use slotflow_operators::activity;
 use tokio::runtime::Handle;
 
+use crate::dialect::{self, plan};
 use crate::provider::{SlotsRead, TableAt};
-use crate::wide_sum::WideSum;
 use crate::{Catalog, Snapshot};
 
 const CATALOG: &str = "slotflow";
@@ -117,7 +117,7 @@ impl Engine {
             .with_information_schema(true);
         let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment);
         let mut template = builder.with_default_features().build();
-        template.register_udaf(WideSum::function())?;
+        dialect::install(&mut template)?;
         Ok(Self { catalog, template, runtime })
     }
 
@@ -202,12 +202,12 @@ impl Engine {
                 slots_read.lock().push(0..=Slot::MAX);
             }
             let (schema, batches) = collect(frame).await?;
-            let mut gaps = snapshot.covered.gaps();
+            let mut gaps = snapshot.extent.gaps();
             let slots_read = slots_read.lock();
             gaps.retain(|(first, last)| {
                 slots_read.iter().any(|read| first.max(read.start()) <= last.min(read.end()))
             });
-            return Ok(Answer { slot: snapshot.covered.last(), gaps, schema, batches });
+            return Ok(Answer { slot: snapshot.extent.last(), gaps, schema, batches });
         }
     }
 
@@ -235,12 +235,6 @@ impl Engine {
         state.register_catalog_list(Arc::new(catalogs));
         Ok(SessionContext::new_with_state(state))
     }
-}
-
-async fn plan(context: SessionContext, sql: &str) -> Result<DataFrame, DataFusionError> {
-    let read_only =
-        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-    context.sql_with_options(sql, read_only).await
 }
 
 impl ViewRead {

@@ -5,9 +5,10 @@
 //! Nothing here knows of HTTP or of any wire format.
 
 mod catalog;
+mod dialect;
 mod engine;
 mod provider;
 mod wide_sum;
 
-pub use catalog::{Catalog, Change, Snapshot, StoreStatus, Unstored, ViewChange};
+pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored, ViewChange};
 pub use engine::{Answer, Engine, QueryError, ViewRead};

@@ -86,7 +86,7 @@ impl TableProvider for TableAt {
                 parts.extend(parquet(session, table, files.iter().filter(wanted), &projection)?);
             }
             Contents::ClickHouse(reader)
-                if self.snapshot.committed.covered.overlaps(slots.clone()) =>
+                if self.snapshot.committed.coverage.last() >= Some(*slots.start()) =>
             {
                 let (reader, schema, slots) = (reader.clone(), columns.clone(), slots.clone());
                 parts.push(streaming(columns.clone(), move || {

@@ -1,7 +1,7 @@
 //! Raw finalized blocks on local disk, from when they are finalized until the store has them.
 //!
 //! The journal is a folder of numbered segments. Each starts with a mark and the format, and holds
-//! records: a length, a CRC-32, the header as JSON, and each transaction with its index and length.
+//! records: a length, a CRC-32, the block's description as JSON, and each transaction with its index and length.
 //! A run never appends to an earlier run's segment, so a torn tail is simply where a segment ends.
 //! A segment is deleted when all of its entries have been released.
 
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::{Buf, BufMut, Bytes};
-use slotflow_chain::{Block, BlockHeader, RawTransaction};
+use slotflow_chain::{Block, BlockHeader, Filter, RawTransaction};
 
 use crate::durable::{At, DiskError, remove_if_present, sync_parent};
 
@@ -47,9 +47,15 @@ impl Segment {
         Arc::new(Self { path, file, holds: AtomicUsize::new(1) })
     }
 
-    fn entry(self: &Arc<Self>, header: Arc<BlockHeader>, offset: u64, len: usize) -> Entry {
+    fn entry(self: &Arc<Self>, block: &Block, offset: u64, len: usize) -> Entry {
         self.holds.fetch_add(1, Ordering::Relaxed);
-        Entry { header, segment: self.clone(), offset, len }
+        Entry {
+            header: block.header.clone(),
+            filter: block.omitted.filter.clone(),
+            segment: self.clone(),
+            offset,
+            len,
+        }
     }
 
     fn release(&self) {
@@ -83,6 +89,8 @@ impl Segment {
 pub struct Entry {
     /// The block's header.
     pub header: Arc<BlockHeader>,
+    /// The filter that it was taken in under.
+    pub filter: Arc<Filter>,
     segment: Arc<Segment>,
     offset: u64,
     len: usize,
@@ -152,7 +160,7 @@ impl Journal {
         encode(block, &mut self.record);
         let (segment, len) = self.active.as_mut().expect("a segment was just started");
         segment.file.write_all_at(&self.record, *len).at(&segment.path)?;
-        let entry = segment.entry(block.header.clone(), *len, self.record.len());
+        let entry = segment.entry(block, *len, self.record.len());
         *len += self.record.len() as u64;
         Ok(entry)
     }
@@ -200,7 +208,7 @@ fn recover(path: PathBuf, entries: &mut Vec<Entry>) -> Result<(), OpenError> {
     while offset < end {
         match segment.read(offset) {
             Ok((block, len)) => {
-                entries.push(segment.entry(block.header, offset, len));
+                entries.push(segment.entry(&block, offset, len));
                 offset += len as u64;
             }
             Err(error)
@@ -223,7 +231,8 @@ fn recover(path: PathBuf, entries: &mut Vec<Entry>) -> Result<(), OpenError> {
 fn encode(block: &Block, record: &mut Vec<u8>) {
     record.clear();
     record.resize(RECORD_HEAD, 0);
-    let header = serde_json::to_vec(&block.header).expect("a header is plain data");
+    let header =
+        serde_json::to_vec(&(&block.header, &block.omitted)).expect("a header is plain data");
     record.put_u32_le(header.len() as u32);
     record.put_slice(&header);
     for RawTransaction { index, bytes } in &block.transactions {
@@ -241,13 +250,13 @@ fn decode(mut body: Bytes) -> Option<Block> {
         let len = body.try_get_u32_le().ok()? as usize;
         (len <= body.len()).then(|| body.split_to(len))
     };
-    let header = serde_json::from_slice(&part(&mut body)?).ok()?;
+    let (header, omitted) = serde_json::from_slice(&part(&mut body)?).ok()?;
     let mut transactions = Vec::new();
     while !body.is_empty() {
         let index = body.try_get_u32_le().ok()?;
         transactions.push(RawTransaction { index, bytes: part(&mut body)? });
     }
-    Some(Block { header, transactions })
+    Some(Block { header, transactions, omitted })
 }
 
 #[cfg(test)]
@@ -266,7 +275,11 @@ mod tests {
             rewards: Vec::new(),
         };
         let transaction = |index| RawTransaction { index, bytes: vec![slot as u8; 20].into() };
-        Block { header: header.into(), transactions: vec![transaction(0), transaction(2)] }
+        Block {
+            header: header.into(),
+            transactions: vec![transaction(0), transaction(2)],
+            omitted: Default::default(),
+        }
     }
 
     #[test]

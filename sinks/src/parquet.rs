@@ -12,7 +12,7 @@ use parquet::basic::{Compression, ZstdLevel};
 use parquet::file::properties::WriterProperties;
 use serde::{Deserialize, Serialize};
 use slotflow_chain::tables::Table;
-use slotflow_chain::{Slot, SlotSet};
+use slotflow_chain::{Coverage, Slot};
 
 use crate::durable::{self, At, DiskError};
 use crate::{Batch, Committed, Contents, FORMAT};
@@ -49,7 +49,7 @@ pub struct DataFile {
 struct Manifest {
     format: u32,
     commits: u64,
-    covered: SlotSet,
+    coverage: Coverage,
     files: Vec<DataFile>,
 }
 
@@ -72,22 +72,9 @@ impl ParquetStore {
         let folder = std::path::absolute(folder).at(folder)?;
         let mut store =
             Self { folder, manifest: Manifest { format: FORMAT, ..Manifest::default() } };
-        let path = store.folder.join(MANIFEST);
-        match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                if store.folder.join(file_name(Table::Blocks, 1)).exists() {
-                    return Err(ParquetError::NoManifest(store.folder));
-                }
-                store.publish(store.manifest.clone())?;
-            }
-            text => {
-                let text = text.at(&path)?;
-                let Versioned { format } = serde_json::from_slice(&text).at(&path)?;
-                if format > FORMAT {
-                    return Err(ParquetError::Newer { folder: store.folder, format });
-                }
-                store.manifest = serde_json::from_slice(&text).at(&path)?;
-            }
+        match read_manifest(&store.folder)? {
+            Some(manifest) => store.manifest = manifest,
+            None => store.publish(store.manifest.clone())?,
         }
         for table in Table::ALL {
             let table_folder = store.folder.join(table.name());
@@ -96,20 +83,25 @@ impl ParquetStore {
             durable::remove_if_present(&uncommitted)?;
             durable::remove_if_present(&durable::draft_of(&uncommitted))?;
         }
-        durable::sync_parent(&path)?;
+        durable::sync_parent(&store.folder.join(MANIFEST))?;
         Ok(store)
     }
 
+    /// Sees whether the store could be opened, and changes nothing.
+    pub fn check(folder: &Path) -> Result<(), ParquetError> {
+        read_manifest(folder).map(drop)
+    }
+
     pub(crate) fn committed(&self) -> Committed {
-        let Manifest { commits, covered, mut files, .. } = self.manifest.clone();
+        let Manifest { commits, coverage, mut files, .. } = self.manifest.clone();
         files.iter_mut().for_each(|file| file.path = self.folder.join(&file.path));
-        Committed { commits, covered, contents: Contents::Parquet(files) }
+        Committed { commits, coverage, contents: Contents::Parquet(files) }
     }
 
     pub(crate) fn commit(&mut self, batch: &Batch) -> Result<(), ParquetError> {
         let mut manifest = self.manifest.clone();
         manifest.commits += 1;
-        manifest.covered.extend(batch.covered().intervals());
+        manifest.coverage.merge(&batch.coverage());
         for table in Table::ALL {
             let slots = || batch.rows(table).map(|(slot, _)| slot);
             let Some((first_slot, last_slot)) = slots().min().zip(slots().max()) else { continue };
@@ -128,6 +120,23 @@ impl ParquetStore {
         self.manifest = manifest;
         Ok(())
     }
+}
+
+/// The manifest, or `None` if the folder holds no store.
+fn read_manifest(folder: &Path) -> Result<Option<Manifest>, ParquetError> {
+    let path = folder.join(MANIFEST);
+    let text = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let has_files = folder.join(file_name(Table::Blocks, 1)).exists();
+            return if has_files { Err(ParquetError::NoManifest(folder.into())) } else { Ok(None) };
+        }
+        text => text.at(&path)?,
+    };
+    let Versioned { format } = serde_json::from_slice(&text).at(&path)?;
+    if format > FORMAT {
+        return Err(ParquetError::Newer { folder: folder.into(), format });
+    }
+    Ok(Some(serde_json::from_slice(&text).at(&path)?))
 }
 
 fn file_name(table: Table, commit: u64) -> PathBuf {

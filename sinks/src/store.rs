@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use slotflow_chain::tables::{BlockRows, Table};
-use slotflow_chain::{BlockHeader, Slot, SlotSet};
+use slotflow_chain::{Coverage, Slot};
 
 use crate::clickhouse::{self, ClickHouseError, ClickHouseStore};
+use crate::journal::Entry;
 use crate::parquet::{DataFile, ParquetError, ParquetStore};
 
 /// Why a store cannot be opened or written.
@@ -21,24 +22,24 @@ pub enum StoreError {
 
 /// Blocks to be committed together, in the order of their slots.
 #[derive(Debug)]
-pub struct Batch(Vec<(Arc<BlockHeader>, BlockRows)>);
+pub struct Batch(Vec<(Entry, BlockRows)>);
 
 impl Batch {
     /// A batch of blocks that the store does not hold.
-    pub fn new(mut blocks: Vec<(Arc<BlockHeader>, BlockRows)>) -> Self {
-        blocks.sort_by_key(|(header, _)| header.slot);
+    pub fn new(mut blocks: Vec<(Entry, BlockRows)>) -> Self {
+        blocks.sort_by_key(|(entry, _)| entry.header.slot);
         Self(blocks)
     }
 
-    pub(crate) fn covered(&self) -> SlotSet {
-        let mut covered = SlotSet::default();
-        self.0.iter().for_each(|(header, _)| covered.insert(header.covers()));
-        covered
+    pub(crate) fn coverage(&self) -> Coverage {
+        let mut coverage = Coverage::default();
+        self.0.iter().for_each(|(entry, _)| coverage.add(&entry.filter, &entry.header));
+        coverage
     }
 
     /// The rows of one table, block by block, leaving out blocks that have none.
     pub(crate) fn rows(&self, table: Table) -> impl Iterator<Item = (Slot, &RecordBatch)> {
-        let rows = self.0.iter().map(move |(header, rows)| (header.slot, &rows[table]));
+        let rows = self.0.iter().map(move |(entry, rows)| (entry.header.slot, &rows[table]));
         rows.filter(|(_, rows)| rows.num_rows() > 0)
     }
 }
@@ -48,8 +49,8 @@ impl Batch {
 pub struct Committed {
     /// How many commits there have been.
     pub commits: u64,
-    /// The slots that it accounts for, as blocks or as proven skips.
-    pub covered: SlotSet,
+    /// What it accounts for.
+    pub coverage: Coverage,
     /// How to read it.
     pub contents: Contents,
 }

@@ -10,15 +10,38 @@ use slotflow_chain::{Block, BlockHeader, RawTransaction, Slot};
 #[allow(missing_docs)]
 pub enum Message {
     /// A new connection begins.
-    Connected,
+    Connected(Sealing),
     /// A bank executed a transaction.
-    Transaction { slot: Slot, bank: u64, transaction: RawTransaction, is_vote: bool },
+    Transaction { slot: Slot, bank: u64, transaction: RawTransaction, role: Role },
     /// A bank is complete, though its transactions may still be on their way.
     BlockMeta { bank: u64, header: Arc<BlockHeader> },
     /// A slot changed state.
     Status { slot: Slot, bank: Option<u64>, notice: Notice },
     /// A whole block that the source knows to be finalized.
-    Finalized(Arc<Block>),
+    Finalized(Block),
+    /// The source is to deliver history from this slot on.
+    Begin(Slot),
+}
+
+/// How a connection's blocks are proven whole.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Sealing {
+    /// It speaks of every transaction, so they can be counted against the block's meta.
+    #[default]
+    ByCount,
+    /// It leaves some out, so a bank must be watched from its start to its end.
+    ByOrder,
+}
+
+/// Why a source speaks of a transaction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// To deliver it.
+    Content,
+    /// It is a vote, which is only counted.
+    Vote,
+    /// The filter leaves it out. It is only counted, and its bytes hold only its signature.
+    Omitted,
 }
 
 /// The changes of a slot's state that matter to us.
@@ -38,7 +61,7 @@ impl Message {
     /// The slot that it is about.
     pub fn slot(&self) -> Option<Slot> {
         match self {
-            Self::Connected => None,
+            Self::Connected(_) | Self::Begin(_) => None,
             Self::Transaction { slot, .. } | Self::Status { slot, .. } => Some(*slot),
             Self::BlockMeta { header, .. } => Some(header.slot),
             Self::Finalized(block) => Some(block.slot()),

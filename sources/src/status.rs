@@ -1,11 +1,19 @@
-//! How each source is doing, for `/status` and the metrics.
+//! How each source is doing, for `/status`, `/health` and the metrics.
 
 use std::error::Error;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use slotflow_chain::Slot;
+use slotflow_chain::{Heads, Slot};
+
+use crate::secrets::Secrets;
+
+/// A connected source that has said nothing of the chain for this long is stalled.
+const STALL: Duration = Duration::from_secs(10);
+/// How long a source gets to reconnect before others take over.
+const RECONNECT: Duration = Duration::from_secs(1);
 
 /// What a source is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -15,8 +23,29 @@ pub enum SourceState {
     Connecting,
     /// Delivering.
     Streaming,
+    /// Connected, and silent about the chain.
+    Stalled,
+    /// Waiting until it is needed.
+    Standby,
     /// A finite source has no more to give.
     Finished,
+}
+
+/// How far an RPC source is with the slots that history lacks.
+#[derive(Debug, Clone, Default, Serialize)]
+#[allow(missing_docs)]
+pub struct Backfill {
+    pub slots_done: u64,
+    pub slots_left: u64,
+    /// An estimate.
+    pub bytes_left: u64,
+    pub eta_seconds: u64,
+    /// The sequencer's heads when every slot that was asked for had been tried once.
+    #[serde(skip)]
+    pub caught_up: Option<Heads>,
+    /// Whether the server is not ready until then.
+    #[serde(skip)]
+    pub awaited: bool,
 }
 
 /// A report on one source. It never holds the source's address, which can contain a key.
@@ -28,45 +57,91 @@ pub struct SourceStatus {
     pub state: SourceState,
     /// The highest slot that it has spoken of.
     pub slot: Option<Slot>,
+    /// How many transactions it delivered before any other source.
+    pub first_arrivals: u64,
+    /// The size of what it has sent, before compression.
+    pub bytes: u64,
     /// How many errors it has had.
     pub errors: u64,
     /// The latest of them.
     pub last_error: Option<String>,
+    /// For an RPC source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backfill: Option<Backfill>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    status: SourceStatus,
+    secrets: Secrets,
+    /// When it last delivered, connected or lost its connection.
+    since: Instant,
 }
 
 /// A shared handle on a source's status.
 #[derive(Debug, Clone)]
-pub struct SourceMonitor(Arc<Mutex<SourceStatus>>);
+pub struct SourceMonitor(Arc<Mutex<Shared>>);
 
 impl SourceMonitor {
     const CONNECTION_ERRORS: &str = "spray_data_source_errors_total";
     const MESSAGE_ERRORS: &str = "spray_mapping_errors_total";
 
-    /// A monitor for a source that has not started.
-    pub fn new(name: String) -> Self {
+    pub(crate) fn new(name: String, secrets: Secrets, backfill: Option<Backfill>) -> Self {
         for metric in [Self::CONNECTION_ERRORS, Self::MESSAGE_ERRORS] {
             metrics::counter!(metric, "source" => name.clone()).increment(0);
         }
-        let state = SourceState::Connecting;
-        let status = SourceStatus { name, state, slot: None, errors: 0, last_error: None };
-        Self(Arc::new(Mutex::new(status)))
+        let status = SourceStatus {
+            name,
+            state: SourceState::Connecting,
+            slot: None,
+            first_arrivals: 0,
+            bytes: 0,
+            errors: 0,
+            last_error: None,
+            backfill,
+        };
+        Self(Arc::new(Mutex::new(Shared { status, secrets, since: Instant::now() })))
     }
 
     /// The status now.
     pub fn status(&self) -> SourceStatus {
-        self.0.lock().clone()
+        let shared = self.0.lock();
+        let mut status = shared.status.clone();
+        if status.state == SourceState::Streaming && shared.since.elapsed() > STALL {
+            status.state = SourceState::Stalled;
+        }
+        status
+    }
+
+    /// Whether it is delivering, or may be again in a moment.
+    pub(crate) fn is_dependable(&self) -> bool {
+        let shared = self.0.lock();
+        match shared.status.state {
+            SourceState::Streaming => shared.since.elapsed() <= STALL,
+            SourceState::Connecting => shared.since.elapsed() <= RECONNECT,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn update(&self, change: impl FnOnce(&mut SourceStatus)) {
+        change(&mut self.0.lock().status);
     }
 
     pub(crate) fn set_state(&self, state: SourceState) {
-        self.0.lock().state = state;
+        let mut shared = self.0.lock();
+        if std::mem::replace(&mut shared.status.state, state) != state {
+            shared.since = Instant::now();
+        }
     }
 
-    pub(crate) fn reached(&self, slot: Option<Slot>) {
-        let mut status = self.0.lock();
-        status.slot = status.slot.max(slot);
+    /// Notes that it spoke of the chain. Only that shows a connection to be any good.
+    pub(crate) fn reached(&self, slot: Slot) {
+        let mut shared = self.0.lock();
+        shared.status.slot = shared.status.slot.max(Some(slot));
+        (shared.status.state, shared.since) = (SourceState::Streaming, Instant::now());
     }
 
-    /// Reports a connection or a file that failed.
+    /// Reports a connection, a call or a file that failed.
     pub(crate) fn failed(&self, error: &dyn Error) {
         self.report(Self::CONNECTION_ERRORS, error);
     }
@@ -77,8 +152,8 @@ impl SourceMonitor {
     }
 
     fn report(&self, metric: &'static str, error: &dyn Error) {
-        let error = slotflow_chain::describe(error);
-        let mut status = self.0.lock();
+        let Shared { status, secrets, .. } = &mut *self.0.lock();
+        let error = secrets.scrub(slotflow_chain::describe(error));
         metrics::counter!(metric, "source" => status.name.clone()).increment(1);
         tracing::warn!(source = status.name, "{error}");
         status.errors += 1;

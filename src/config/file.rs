@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::net::IpAddr;
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroU32};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use slotflow_chain::{Address, base58};
+use slotflow_sources::rpc::Start;
 
 /// A value, in which each `${NAME}` is read from the environment. That happens after the YAML is
 /// parsed, so a secret can hold any character, and a comment can hold any name.
@@ -23,9 +25,10 @@ pub(super) struct File {
     pub(super) bind: Option<Setting<IpAddr>>,
     pub(super) workers: Option<Setting<NonZeroU8>>,
     pub(super) sources: BTreeMap<String, Source>,
+    pub(super) filter: Option<Filter>,
     pub(super) store: Option<StoreChoice>,
     pub(super) admin_key: Option<Setting<String>>,
-    pub(super) rate_limit: Option<bool>,
+    pub(super) rate_limit: Option<Setting<Flag>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -34,7 +37,47 @@ pub(super) struct Source {
     pub(super) url: Option<Setting<String>>,
     pub(super) x_token: Option<Setting<String>>,
     pub(super) x_access_token: Option<Setting<String>>,
+    pub(super) standby: Option<Setting<Flag>>,
+    pub(super) rpc: Option<Setting<String>>,
+    pub(super) start: Option<Setting<Start>>,
+    pub(super) end: Option<Setting<u64>>,
+    pub(super) requests_per_second: Option<Setting<NonZeroU32>>,
+    pub(super) concurrency: Option<Setting<NonZeroU8>>,
+    pub(super) wait_for_backfill: Option<Setting<Flag>>,
     pub(super) files: Option<Setting<PathBuf>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Filter {
+    pub(super) accounts: Option<Vec<Setting<Account>>>,
+    pub(super) programs: Option<Vec<Setting<Account>>>,
+    pub(super) successful_only: Option<Setting<Flag>>,
+}
+
+/// A boolean, which YAML spells in several ways.
+pub(super) struct Flag(pub(super) bool);
+
+impl FromStr for Flag {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(Self(true)),
+            "false" | "no" | "off" => Ok(Self(false)),
+            _ => Err("expected true or false"),
+        }
+    }
+}
+
+pub(super) struct Account(pub(super) Address);
+
+impl FromStr for Account {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        base58::decode_address(text).map(Self).ok_or("it is not a base58 address")
+    }
 }
 
 pub(super) enum StoreChoice {
@@ -60,10 +103,21 @@ pub(super) struct ClickHouse {
 
 impl File {
     pub(super) fn parse(text: &str) -> anyhow::Result<Self> {
+        if let Some(position) = text
+            .lines()
+            .position(|line| line.split('#').next().is_some_and(|code| code.contains('\u{a0}')))
+        {
+            bail!(
+                "line {}: there is a no-break space, as copied from a web page: type a plain one",
+                position + 1
+            );
+        }
         // A snippet of the file could put a token in the log.
         let options = serde_saphyr::options! { with_snippet: false };
         serde_saphyr::from_str_with_options(text, options).map_err(|error| match &error {
             serde_saphyr::Error::SerdeUnknownField { field, expected, location } => {
+                // Without a space after its colon, a key runs on into its value, which may be a token.
+                let field = field.split([':', '=', ' ']).next().unwrap_or_default();
                 let similarity = |key: &&&str| (strsim::jaro_winkler(key, &field.to_lowercase()) * 1000.0) as u32;
                 let nearest = expected.iter().max_by_key(similarity).unwrap_or(&"");
                 let (line, keys) = (location.line(), expected.join(", "));

@@ -5,14 +5,20 @@ mod file;
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
+use slotflow_chain::Filter;
 use slotflow_sinks::clickhouse;
 use slotflow_sources::files;
 use slotflow_sources::geyser::GeyserSource;
 use slotflow_sources::ingest::Source;
+use slotflow_sources::rpc::{RpcSettings, RpcSource, Start};
 
-use self::file::{File, Setting, StoreChoice};
+use self::file::{File, Flag, Setting, StoreChoice};
+
+/// Providers allow fewer. The list is stored with every block in the journal and with every commit.
+const MOST_ACCOUNTS: usize = 1000;
 
 /// What the command line adds to the file or changes in it.
 #[derive(Default)]
@@ -20,6 +26,7 @@ pub struct Overrides {
     pub port: Option<u16>,
     pub bind: Option<IpAddr>,
     pub geyser: Vec<String>,
+    pub rpc: Vec<String>,
     pub files: Vec<PathBuf>,
 }
 
@@ -29,6 +36,7 @@ pub struct Config {
     pub bind: Option<IpAddr>,
     pub workers: usize,
     pub sources: Vec<(String, Source)>,
+    pub filter: Arc<Filter>,
     pub store: Option<StoreConfig>,
     pub admin_key: Option<String>,
     pub rate_limit: bool,
@@ -65,18 +73,22 @@ impl Config {
             let geyser = GeyserSource::new(url, None, None).context("--geyser")?;
             sources.push((numbered("geyser", position), Source::Geyser(geyser.into())));
         }
+        for (position, url) in overrides.rpc.iter().enumerate() {
+            let rpc = RpcSource::new(url, RpcSettings::default()).context("--rpc")?;
+            sources.push((numbered("rpc", position), Source::Rpc(rpc.into())));
+        }
         for (position, path) in overrides.files.iter().enumerate() {
             sources.push((numbered("files", position), Source::Files(files::list(path)?)));
         }
         ensure!(
             !sources.is_empty(),
-            "there is nothing to read: add `sources`, or give --geyser or --files"
+            "there is nothing to read: add `sources`, or give --geyser, --rpc or --files"
         );
 
         let store = match file.store.unwrap_or(StoreChoice::Some(file::Store::default())) {
             StoreChoice::None => None,
             StoreChoice::Some(store) => Some(StoreConfig {
-                path: folder.join(value(store.path).unwrap_or("slotflow-data".into())),
+                path: locate(folder, &value(store.path).unwrap_or("slotflow-data".into())),
                 clickhouse: store.clickhouse.map(|entry| clickhouse::Settings {
                     url: entry.url.0,
                     database: value(entry.database).unwrap_or("solana".into()),
@@ -93,28 +105,80 @@ impl Config {
             bind: overrides.bind.or(value(file.bind)),
             workers: value(file.workers).map_or(cores, NonZeroUsize::from).get(),
             sources,
+            filter: Arc::new(filter(file.filter.unwrap_or_default()).context("filter")?),
             store,
             admin_key,
-            rate_limit: file.rate_limit.unwrap_or(true),
+            rate_limit: flag(file.rate_limit).unwrap_or(true),
         })
     }
 }
 
 fn source(entry: file::Source, folder: &Path) -> anyhow::Result<Source> {
-    let (x_token, x_access_token) = (value(entry.x_token), value(entry.x_access_token));
-    match (value(entry.url), value(entry.files)) {
-        (Some(url), None) => Ok(Source::Geyser(
-            GeyserSource::new(&url, x_token.as_deref(), x_access_token.as_deref())?.into(),
-        )),
-        (None, Some(path)) => {
-            ensure!(
-                x_token.or(x_access_token).is_none(),
-                "a token goes with `url`, not with `files`"
-            );
-            Ok(Source::Files(files::list(&folder.join(path))?))
+    let has_geyser_keys =
+        entry.x_token.is_some() || entry.x_access_token.is_some() || entry.standby.is_some();
+    ensure!(
+        entry.url.is_some() || !has_geyser_keys,
+        "`x_token`, `x_access_token` and `standby` go with `url`"
+    );
+    let has_range =
+        entry.start.is_some() || entry.end.is_some() || entry.wait_for_backfill.is_some();
+    ensure!(
+        entry.rpc.is_some()
+            || !(has_range || entry.requests_per_second.is_some() || entry.concurrency.is_some()),
+        "`start`, `end`, `requests_per_second`, `concurrency` and `wait_for_backfill` go with `rpc`"
+    );
+    match (value(entry.url), value(entry.rpc), value(entry.files)) {
+        (Some(url), None, None) => {
+            let (x_token, x_access_token) = (value(entry.x_token), value(entry.x_access_token));
+            let mut geyser =
+                GeyserSource::new(&url, x_token.as_deref(), x_access_token.as_deref())?;
+            geyser.standby = flag(entry.standby).unwrap_or(false);
+            Ok(Source::Geyser(geyser.into()))
         }
-        _ => bail!("a source needs either `url` or `files`"),
+        (None, Some(url), None) => {
+            let (defaults, start, end) =
+                (RpcSettings::default(), value(entry.start), value(entry.end));
+            ensure!(
+                !matches!((start, end), (Some(Start::Slot(start)), Some(end)) if end < start),
+                "`end` is below `start`"
+            );
+            let settings = RpcSettings {
+                start,
+                end,
+                requests_per_second: value(entry.requests_per_second)
+                    .unwrap_or(defaults.requests_per_second),
+                concurrency: value(entry.concurrency).map_or(defaults.concurrency, Into::into),
+                wait_for_backfill: flag(entry.wait_for_backfill)
+                    .unwrap_or(defaults.wait_for_backfill),
+            };
+            Ok(Source::Rpc(RpcSource::new(&url, settings)?.into()))
+        }
+        (None, None, Some(path)) => Ok(Source::Files(files::list(&locate(folder, &path))?)),
+        _ => bail!("a source needs one of `url`, `rpc` and `files`"),
     }
+}
+
+fn filter(entry: file::Filter) -> anyhow::Result<Filter> {
+    let has_lists = entry.accounts.is_some() || entry.programs.is_some();
+    let listed = [entry.accounts, entry.programs].into_iter().flatten().flatten();
+    let accounts = listed.map(|Setting(account)| account.0).collect();
+    let filter = Filter { accounts, successful_only: flag(entry.successful_only).unwrap_or(false) };
+    ensure!(
+        !(has_lists && filter.accounts.is_empty()),
+        "its lists are empty: leave them out to take everything"
+    );
+    ensure!(filter.accounts.len() <= MOST_ACCOUNTS, "it has more than {MOST_ACCOUNTS} addresses");
+    Ok(filter)
+}
+
+/// A path of the config file, which is relative to its folder or, after `~`, to the user's.
+fn locate(folder: &Path, path: &Path) -> PathBuf {
+    let below_home = path.strip_prefix("~").ok().zip(std::env::home_dir());
+    below_home.map_or_else(|| folder.join(path), |(rest, home)| home.join(rest))
+}
+
+fn flag(setting: Option<Setting<Flag>>) -> Option<bool> {
+    value(setting).map(|Flag(flag)| flag)
 }
 
 fn value<T>(setting: Option<Setting<T>>) -> Option<T> {

@@ -25,12 +25,30 @@ async fn a_bad_config_is_refused_with_the_place_and_the_cause() {
         ),
         (format!("{source}    x_token: \"hush\n"), &["line 4"]),
         (format!("{source}  a:\n    url: http://127.0.0.1:2"), &["duplicate", "line 4"]),
-        (format!("{source}    files: ."), &["sources.a: a source needs either `url` or `files`"]),
+        (
+            format!("{source}    files: ."),
+            &["sources.a: a source needs one of `url`, `rpc` and `files`"],
+        ),
         (
             "sources:\n  a: {url: 'hush.example:443'}".into(),
             &["sources.a: the URL must look like https://"],
         ),
         ("sources:\n  a: {files: absent}".into(), &["sources.a: cannot read absent"]),
+        (format!("{source}    start: 5"), &["sources.a: `start`, `end`", "go with `rpc`"]),
+        (
+            "sources:\n  a: {rpc: 'http://127.0.0.1:1', start: 7 fortnights}".into(),
+            &["expected a slot, or a time back", "line 2"],
+        ),
+        (
+            format!("{source}filter:\n  programs: [pump]"),
+            &["cannot use `pump`: it is not a base58 address", "line 5"],
+        ),
+        (format!("{source}filter: {{accounts: []}}"), &["filter: its lists are empty"]),
+        (
+            "sources:\n  a: {url: 'http://127.0.0.1:1', x_token:hush}".into(),
+            &["line 2: unknown key `x_token`"],
+        ),
+        (format!("port:\u{a0}1\n{source}"), &["line 1: there is a no-break space"]),
         ("port: 1".into(), &["there is nothing to read"]),
         (String::new(), &["there is nothing to read"]),
     ] {

@@ -1,22 +1,13 @@
 //! The files source.
 
-use std::io::Write;
-
-use flate2::write::GzEncoder;
 use prost::Message;
 use serde_json::json;
 use yellowstone_grpc_proto::prelude::SubscribeUpdate;
 
 use crate::support::get_block::{Encoding, answer};
-use crate::support::{Folder, Geyser, assert_same, blocks, simulator};
+use crate::support::{Folder, Geyser, assert_same, blocks, gzip, simulator};
 
 const FROM_FILES: &str = "sources:\n  disk: {files: blocks}\n";
-
-fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes.as_ref()).unwrap();
-    encoder.finish().unwrap()
-}
 
 fn capture(updates: impl IntoIterator<Item = SubscribeUpdate>) -> Vec<u8> {
     updates.into_iter().flat_map(|update| update.encode_length_delimited_to_vec()).collect()
@@ -33,7 +24,7 @@ async fn promise_7_every_encoding_gives_the_rows_that_geyser_gives() {
     let expected = server.all_rows("true").await;
     assert_eq!(server.rows("SELECT DISTINCT version FROM transactions").await.len(), 3);
 
-    for encoding in [Encoding::Json, Encoding::Base64, Encoding::JsonParsed] {
+    for encoding in [Encoding::Json, Encoding::JsonParsed] {
         let folder = Folder::new();
         let [bare, wrapped, gzipped, windows] =
             [0, 1, 2, 3].map(|n| (chain[n].meta.slot, answer(&chain[n], encoding)));

@@ -1,11 +1,10 @@
 //! The Geyser source, over real gRPC.
 
 use serde_json::json;
-use slotflow_sources::simulator::{Endpoint, SimulatedBlock};
+use slotflow_sources::simulator::Behaviour;
 use tonic::transport::{self, Identity, ServerTlsConfig};
-use yellowstone_grpc_proto::prelude::SlotStatus;
 
-use crate::support::{Folder, Geyser, Server, blocks, eventually};
+use crate::support::{Folder, Geyser, Server, assert_holds, blocks, eventually, updates};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn tls_tokens_zstd_large_messages_and_pings() {
@@ -13,7 +12,7 @@ async fn tls_tokens_zstd_large_messages_and_pings() {
     let tls = ServerTlsConfig::new()
         .identity(Identity::from_pem(identity.cert.pem(), identity.signing_key.serialize_pem()));
     let geyser = Geyser::serve(
-        Endpoint::new(0, true),
+        Behaviour { compresses: true, ..Behaviour::default() },
         transport::Server::builder().tls_config(tls).unwrap(),
     )
     .await;
@@ -58,15 +57,6 @@ async fn tls_tokens_zstd_large_messages_and_pings() {
     assert!(!server.log().contains("cr#t"));
 }
 
-fn finalized(blocks: &[SimulatedBlock]) -> Vec<yellowstone_grpc_proto::prelude::SubscribeUpdate> {
-    blocks
-        .iter()
-        .flat_map(|block| {
-            [block.contents(), vec![block.status(SlotStatus::SlotFinalized)]].concat()
-        })
-        .collect()
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn promise_4_a_reconnect_replays_what_was_missed_and_doubles_nothing() {
     let (folder, geyser) = (Folder::new(), Geyser::start().await);
@@ -76,7 +66,7 @@ async fn promise_4_a_reconnect_replays_what_was_missed_and_doubles_nothing() {
     let chain = blocks(2, 5, 10);
     geyser.finalize(&chain[..2]).await;
     server.reach("/finalized", chain[1].meta.slot).await;
-    let rest = finalized(&chain[2..]);
+    let rest = updates(&chain[2..]);
     geyser.send(rest[..3].to_vec()).await;
     geyser.interrupt(&rest[3..]).await;
 
@@ -93,14 +83,13 @@ async fn promise_4_a_reconnect_replays_what_was_missed_and_doubles_nothing() {
 #[tokio::test(flavor = "multi_thread")]
 async fn promise_1_what_cannot_be_replayed_is_listed_as_a_gap() {
     for replay_slots in [0, 8] {
-        let geyser =
-            Geyser::serve(Endpoint::new(replay_slots, false), transport::Server::builder()).await;
+        let geyser = Geyser::behaving(Behaviour { replay_slots, ..Behaviour::default() }).await;
         let folder = Folder::new();
         let server = folder.run(&geyser.source()).await;
         let chain = blocks(3, 22, 2);
         geyser.finalize(&chain[..2]).await;
         server.reach("/finalized", chain[1].meta.slot).await;
-        geyser.interrupt(&finalized(&chain[2..20])).await;
+        geyser.interrupt(&updates(&chain[2..20])).await;
         geyser.subscribed(2).await;
         geyser.finalize(&chain[20..]).await;
 
@@ -141,6 +130,62 @@ async fn of_several_endpoints_the_first_copy_wins_and_a_dead_one_costs_nothing()
         server.rows("SELECT count(*) AS n FROM transactions").await,
         [json!({"n": transactions})]
     );
-    assert_eq!(status["sources"][0]["state"], "connecting");
+    let [dead, first, second] = [0, 1, 2].map(|position| &status["sources"][position]);
+    assert_eq!(
+        (&dead["state"], &dead["lag"], &second["lag"]),
+        (&json!("connecting"), &json!(null), &json!(0))
+    );
+    server.reach("/sources/1/lag", chain[5].meta.slot - chain[3].meta.slot).await;
+    let share = |source: &serde_json::Value| source["first_arrival_share"].as_f64().unwrap();
+    assert!(share(second) > 0.0 && (share(first) + share(second) - 1.0).abs() < 1e-9, "{status}");
+    assert_eq!(server.get("/health").await["problems"], json!(["source dead is not delivering"]));
     assert!(!(status.to_string() + &server.log()).contains("key-in-url"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_standby_takes_over_from_one_that_stalls_while_pinging_and_then_stands_down() {
+    let (folder, main, spare) = (Folder::new(), Geyser::start().await, Geyser::start().await);
+    let standby = format!("  spare: {{url: 'http://127.0.0.1:{}', standby: true}}\n", spare.port);
+    let server = folder.run(&(main.source() + &standby)).await;
+    let chain = blocks(5, 300, 1);
+    main.finalize(&chain[..2]).await;
+    server.reach("/finalized", chain[1].meta.slot).await;
+    server.reach("/sources/1/state", "standby").await;
+
+    let took_over = async || {
+        main.ping().await;
+        spare.sessions().borrow().last().map(|session| session.requests[0].from_slot)
+    };
+    spare.interrupt(&updates(&chain[..5])).await;
+    let is_resumed = |from_slot: &Option<u64>| *from_slot == Some(chain[1].meta.slot + 1);
+    eventually("the standby", async || took_over().await.filter(is_resumed)).await;
+    server.reach("/sources/0/state", "stalled").await;
+    assert_eq!(server.reach("/finalized", chain[4].meta.slot).await["gaps"], json!([]));
+
+    let mut sent = 5;
+    while server.get("/status").await["sources"][1]["state"] != "standby" {
+        tokio::join!(main.finalize(&chain[sent..=sent]), spare.finalize(&chain[sent..=sent]));
+        sent += 1;
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
+    server.reach("/finalized", chain[sent - 1].meta.slot).await;
+    assert_holds(&server, &chain[..sent]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_endpoint_on_a_minority_fork_with_the_same_bank_ids_changes_nothing() {
+    let (folder, main, astray) = (Folder::new(), Geyser::start().await, Geyser::start().await);
+    let server = folder
+        .run(&format!("{}  other: {{url: 'http://127.0.0.1:{}'}}", main.source(), astray.port))
+        .await;
+    let (chain, mut minority) = (blocks(6, 8, 4), blocks(7, 10, 4));
+    minority[0].meta.parent_blockhash = chain[0].meta.parent_blockhash.clone();
+    astray.send(minority.iter().flat_map(|block| block.contents())).await;
+    server.reach("/processed", minority[9].meta.slot).await;
+    main.finalize(&chain).await;
+    assert_eq!(
+        server.reach("/finalized", chain[7].meta.slot).await["processed"],
+        chain[7].meta.slot
+    );
+    assert_holds(&server, &chain).await;
 }

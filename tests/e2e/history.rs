@@ -4,63 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use serde_json::{Value, json};
-use slotflow_sources::simulator::SimulatedBlock;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::support::reference::{self, Block};
-use crate::support::{
-    Backend, ClickHouse, Folder, Geyser, Server, assert_same, blocks, eventually,
-};
-
-/// Checks the tables and the view against the plain model.
-async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
-    let number = |text: &Value| json!(text.as_str().map(|text| text.parse::<u64>().unwrap()));
-    let (mut blocks, mut transactions, mut instructions) = (Vec::new(), Vec::new(), Vec::new());
-    for Block { meta, transactions: all } in chain.iter().map(Block::from) {
-        blocks.push(json!({
-            "slot": meta.slot, "time": meta.block_time.unwrap().timestamp, "blockhash": meta.blockhash,
-            "parent_slot": meta.parent_slot, "parent_hash": meta.parent_blockhash,
-            "block_height": meta.block_height.unwrap().block_height, "leader": meta.rewards.unwrap().rewards[0].pubkey,
-            "transaction_count": all.len(), "vote_count": 0,
-        }));
-        for items in all {
-            let plain = &items.transaction;
-            let (index, signature) = (&plain["transactionIndex"], &plain["signatures"][0]);
-            transactions.push(json!({
-                "slot": meta.slot, "tx_index": index, "signature": signature, "fee_payer": plain["feePayer"],
-                "success": plain["err"].is_null(), "error": plain["err"].is_object().then(|| plain["err"].to_string()),
-                "fee": number(&plain["fee"]), "compute_units": number(&plain["computeUnitsConsumed"]),
-                "version": plain["version"].to_string().replace('"', ""), "accounts": items.accounts,
-                "recent_blockhash": plain["recentBlockhash"],
-            }));
-            instructions.extend(items.instructions.iter().zip(&items.data).enumerate().map(|(ordinal, (call, data))| {
-                json!({
-                    "slot": meta.slot, "tx_index": index, "ordinal": ordinal, "path": call["instructionAddress"],
-                    "signature": signature, "program_id": call["programId"], "accounts": call["accounts"], "data": data[2..],
-                    "success": call["isCommitted"], "error": call["error"], "compute_units": number(&call["computeUnitsConsumed"]),
-                })
-            }));
-        }
-    }
-    for (table, order, expected) in [
-        ("blocks", "1", blocks),
-        ("transactions", "1, 2", transactions),
-        ("instructions", "1, 2, 3", instructions),
-    ] {
-        let columns = expected[0].as_object().unwrap().keys().map(|name| match name.as_str() {
-            "time" => "to_unixtime(block_time) AS time",
-            name => name,
-        });
-        let sql = format!(
-            "SELECT {} FROM {table} ORDER BY {order}",
-            columns.collect::<Vec<_>>().join(", ")
-        );
-        assert_same(&server.rows(&sql).await, &expected, table);
-    }
-    let view = server.get("/views/program_activity?commitment=finalized").await;
-    assert_same(view["rows"].as_array().unwrap(), &reference::program_activity(chain), "the view");
-}
+use crate::support::{Backend, ClickHouse, Folder, Geyser, assert_holds, blocks, eventually};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn promise_2_rows_are_there_once_through_commits_sigterm_and_kill() {
@@ -242,4 +189,19 @@ async fn promise_2_clickhouse_shows_no_half_batch_and_no_double_when_commits_fai
     let direct =
         clickhouse.query("SELECT count(), uniqExact(signature) FROM DB.transactions").await;
     assert_eq!(direct, format!("{transactions}\t{transactions}"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_2_of_two_servers_on_one_database_the_one_behind_stops() {
+    let (store, chain) = (Backend::ClickHouse.store(), blocks(3, 4, 2));
+    let (folders, geysers) =
+        ([Folder::new(), Folder::new()], [Geyser::start().await, Geyser::start().await]);
+    let ahead = folders[0].run(&(geysers[0].source() + &store)).await;
+    let mut behind = folders[1].run(&(geysers[1].source() + &store)).await;
+    geysers[0].finalize(&chain).await;
+    ahead.reach("/store/committed", chain[3].meta.slot).await;
+    geysers[1].finalize(&chain[..2]).await;
+    assert_eq!(behind.exit().await.code(), Some(1));
+    assert!(behind.log().contains("another slotflow is writing to this store"));
+    assert_holds(&ahead, &chain).await;
 }

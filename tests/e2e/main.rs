@@ -6,11 +6,14 @@
 mod commands;
 mod config;
 mod files;
+mod filter;
 mod forks;
 mod geyser;
 mod history;
 mod live;
 mod mainnet;
 mod protocol;
+mod rpc;
 mod sql;
+mod stream;
 mod support;

@@ -1,16 +1,17 @@
 //! Real mainnet blocks, which are not part of the project. `docs/development.md` says which.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use prost::Message;
-use serde_json::json;
+use serde_json::{Value, json};
 use slotflow_sources::files;
 use slotflow_sources::simulator::SimulatedBlock;
-use yellowstone_grpc_proto::prelude::SubscribeUpdate;
 use yellowstone_grpc_proto::prelude::subscribe_update::UpdateOneof;
+use yellowstone_grpc_proto::prelude::{self as proto, SlotStatus, SubscribeUpdate};
 
 use crate::support::queries::compare_with_reference;
-use crate::support::{Backend, Folder, Geyser, assert_same};
+use crate::support::{Backend, Folder, Geyser, Node, Spoiled, assert_same};
 
 const NEWEST: u64 = 361_774_429;
 
@@ -28,8 +29,9 @@ fn data() -> Option<PathBuf> {
     folder
 }
 
-fn capture(data: &std::path::Path) -> Vec<SubscribeUpdate> {
-    let updates = files::updates(files::open(&data.join("geyser/mainnet.geyser.gz")).unwrap());
+fn capture(data: &std::path::Path, name: &str) -> Vec<SubscribeUpdate> {
+    let updates =
+        files::updates(files::open(&data.join(format!("geyser/{name}.geyser.gz"))).unwrap());
     updates.map(|bytes| SubscribeUpdate::decode(bytes.unwrap()).unwrap()).collect()
 }
 
@@ -72,7 +74,7 @@ async fn promise_7_all_blocks_load_and_geyser_gives_the_rows_of_the_files_in_bot
 
         let (folder, geyser) = (Folder::new(), Geyser::start().await);
         let server = folder.run(&(geyser.source() + &backend.store())).await;
-        geyser.send(capture(&data)).await;
+        geyser.send(capture(&data, "mainnet")).await;
         server.reach("/store/committed", NEWEST).await;
         results.push(server.all_rows("true").await);
     }
@@ -90,7 +92,7 @@ async fn promise_7_all_blocks_load_and_geyser_gives_the_rows_of_the_files_in_bot
 async fn generated_queries_equal_a_plain_matcher() {
     let Some(data) = data() else { return };
     let (mut blocks, mut transactions) = (Vec::new(), Vec::new());
-    for update in capture(&data) {
+    for update in capture(&data, "mainnet") {
         match update.update_oneof.unwrap() {
             UpdateOneof::Transaction(update) => transactions.extend(update.transaction),
             UpdateOneof::BlockMeta(meta) => blocks
@@ -99,4 +101,89 @@ async fn generated_queries_equal_a_plain_matcher() {
         }
     }
     compare_with_reference(1, 24, &blocks).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_1_a_real_chain_with_skipped_slots_comes_whole_by_rpc() {
+    let Some(data) = data() else { return };
+    let run = data.join("run-2020");
+    let read = |path: PathBuf| {
+        let slot: u64 =
+            path.file_name().unwrap().to_str().unwrap().split('.').next().unwrap().parse().unwrap();
+        (
+            slot,
+            serde_json::from_reader::<_, Value>(files::open(&path).unwrap()).unwrap()["result"]
+                .take(),
+        )
+    };
+    let answers: BTreeMap<u64, Value> = files::list(&run).unwrap().into_iter().map(read).collect();
+    let (node, mut has_lied) = (Node::start(&[]).await, false);
+    node.spoil(move |method, slot| {
+        // Once, a real block is called skipped, as happens.
+        let lies = slot == Some(55_065_020) && !std::mem::replace(&mut has_lied, true);
+        Some(match (method, slot.and_then(|slot| answers.get(&slot)).filter(|_| !lies)) {
+            ("getSlot", _) => Spoiled::Result(json!(55_065_099)),
+            (_, Some(block)) => Spoiled::Result(block.clone()),
+            (_, None) => Spoiled::Error(-32007, "skipped"),
+        })
+    });
+    let mut rows = Vec::new();
+    for source in
+        [node.source("start: 55065000"), format!("  disk: {{files: '{}'}}", run.display())]
+    {
+        let folder = Folder::new();
+        let server = folder.run(&format!("sources:\n{source}")).await;
+        server.reach("/finalized", 55_065_099).await;
+        assert_eq!(server.reach("/gaps", json!([])).await["first"], 55_065_000);
+        rows.push(server.rows("SELECT * FROM blocks LEFT JOIN (SELECT slot, count(*), max(signature) FROM instructions GROUP BY 1) USING (slot) ORDER BY slot").await);
+    }
+    assert_eq!(rows[0].len(), 88);
+    assert_same(&rows[0], &rows[1], "RPC and files");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_real_order_of_notices_finalizes_what_they_say() {
+    let Some(data) = data() else { return };
+    let (mut updates, mut slots, mut highest) = (Vec::new(), Vec::new(), BTreeMap::new());
+    for update in capture(&data, "statuses-2026-02") {
+        match update.update_oneof.as_ref().unwrap() {
+            // The capture has no transactions, so each block gets as many votes as its meta counts.
+            UpdateOneof::BlockMeta(meta) => {
+                let vote = |index| proto::SubscribeUpdateTransactionInfo {
+                    index,
+                    is_vote: true,
+                    ..Default::default()
+                };
+                let block = SimulatedBlock {
+                    meta: meta.clone(),
+                    transactions: (0..meta.executed_transaction_count).map(vote).collect(),
+                };
+                updates.extend(block.contents());
+                slots.push(meta.slot);
+                continue;
+            }
+            UpdateOneof::Slot(status) => _ = highest.insert(status.status(), status.slot),
+            _ => {}
+        }
+        updates.push(update);
+    }
+    let (folder, geyser) = (Folder::new(), Geyser::start().await);
+    let server = folder.run(&geyser.source()).await;
+    geyser.send(updates).await;
+    for (commitment, status) in [
+        ("processed", SlotStatus::SlotProcessed),
+        ("confirmed", SlotStatus::SlotConfirmed),
+        ("finalized", SlotStatus::SlotFinalized),
+    ] {
+        let head =
+            if commitment == "processed" { *slots.last().unwrap() } else { highest[&status] };
+        assert_eq!(server.reach(&format!("/{commitment}"), head).await["gaps"], json!([]));
+        let expected: Vec<_> =
+            slots.iter().filter(|&&slot| slot <= head).map(|slot| json!({"slot": slot})).collect();
+        assert!(expected.len() > 10);
+        assert_eq!(
+            server.sql(commitment, "SELECT slot FROM blocks ORDER BY slot").await["rows"],
+            json!(expected)
+        );
+    }
 }

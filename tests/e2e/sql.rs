@@ -25,6 +25,8 @@ async fn big_integers_keep_their_digits_and_sums_do_not_wrap() {
     );
     let sql = "SELECT sum(fee) OVER (ORDER BY slot) AS total FROM transactions WHERE tx_index = 0 ORDER BY slot DESC LIMIT 1";
     assert_eq!(server.rows(sql).await, [json!({"total": twice})]);
+    let sql = "SELECT tx_index - fee AS less, fee + fee AS more FROM transactions WHERE tx_index = 0 LIMIT 1";
+    assert_eq!(server.rows(sql).await, [json!({"less": format!("-{}", u64::MAX), "more": twice})]);
     let sql = "SELECT [9007199254740991, 9007199254740992, -9007199254740992, NULL] AS edge";
     assert_eq!(
         server.rows(sql).await,
@@ -96,10 +98,13 @@ async fn bad_queries_are_refused_with_the_cause() {
         ("/sql", "SELECT * FROM generate_series(0, 100000)".into(), 422, "more than 100000 rows"),
         (
             "/sql",
-            format!("SELECT {}1{}", "(".repeat(5000), ")".repeat(5000)),
+            format!("SELECT {}1{}", "(".repeat(2000), ")".repeat(2000)),
             400,
             "RecursionLimitExceeded",
         ),
+        ("/sql", format!("SELECT 1{}", "+1".repeat(400_000)), 400, "over 5000 names and operators"),
+        ("/sql", "SELECT rpad(signature, 4000000000, 'x') FROM instructions".into(), 400, "rpad"),
+        ("/sql", "EXPLAIN ANALYZE SELECT * FROM blocks".into(), 400, "not supported"),
         ("/sql", " ".repeat((1 << 20) + 1), 413, "over 1048576 bytes"),
         (
             "/sql?commitment=final",

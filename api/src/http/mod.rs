@@ -21,9 +21,6 @@ use crate::Services;
 use crate::websocket::rpc::{LARGEST_REQUEST, Session};
 
 pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
-    let handle = services.metrics.clone();
-    let metrics =
-        warp::path!("metrics").and(warp::get()).map(move || handle.render().into_response());
     let json_rpc = warp::path::end().and(warp::post()).and(body(LARGEST_REQUEST)).map(
         |request: Result<Vec<u8>, Failure>| {
             let reply =
@@ -33,16 +30,16 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
                 .into_response()
         },
     );
-    let mut routes = metrics.or(json_rpc).unify().boxed();
+    let mut routes = status::metrics(services.clone()).or(json_rpc).unify().boxed();
     let mut hint = "there is GET /metrics, and a WebSocket on any path";
     if !services.relay_only {
         routes = routes
-            .or(status::route(services.clone()))
+            .or(status::routes(services.clone()))
             .unify()
             .or(reads::routes(services))
             .unify()
             .boxed();
-        hint = "there are GET /status, POST /sql, GET /views, GET /metrics, and a WebSocket on any path";
+        hint = "there are GET /status, GET /health, POST /sql, GET /views, GET /metrics, and a WebSocket on any path";
     }
     let unknown = warp::any().map(move || {
         Failure::new(StatusCode::NOT_FOUND, format!("no such route: {hint}")).into_response()

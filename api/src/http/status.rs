@@ -1,46 +1,168 @@
-//! `GET /status`.
+//! `GET /status`, `GET /health` and `GET /metrics`.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use http::StatusCode;
+use metrics::{counter, gauge};
 use serde_json::{Value, json};
+use slotflow_chain::{Heads, Slot};
 use slotflow_query::StoreStatus;
+use slotflow_sources::{Backfill, SourceState, SourceStatus};
 use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
 use crate::Services;
 
-pub(super) fn route(services: Arc<Services>) -> BoxedFilter<(Response,)> {
-    warp::path!("status")
-        .and(warp::get())
-        .map(move || warp::reply::json(&status(&services)).into_response())
-        .boxed()
+pub(super) fn routes(services: Arc<Services>) -> BoxedFilter<(Response,)> {
+    let report = warp::get().map(move || Report::new(&services));
+    let status = warp::path!("status").and(report.clone()).map(Report::status);
+    status.or(warp::path!("health").and(report).map(Report::health)).unify().boxed()
 }
 
-fn status(services: &Services) -> Value {
-    let catalog = services.engine.as_ref().map(|engine| engine.catalog());
-    let heads =
-        catalog.map_or_else(|| services.progress.borrow().heads.clone(), |catalog| catalog.heads());
-    let sources: Vec<_> = services.sources.iter().map(|source| source.status()).collect();
-    let newest = sources.iter().filter_map(|source| source.slot).max();
-    let store = catalog.map(|catalog| {
-        let StoreStatus { committed, unstored_blocks, error } = catalog.store_status();
-        json!({
-            "kind": committed.contents.kind(),
-            "committed": committed.covered.last(),
-            "commits": committed.commits,
-            "blocks_in_journal": unstored_blocks,
-            "error": error,
-        })
-    });
-    json!({
-        "processed": heads.processed,
-        "confirmed": heads.confirmed,
-        "finalized": heads.finalized,
-        "first": heads.first,
-        "gaps": heads.gaps,
-        "lag": newest.zip(heads.processed).map(|(newest, processed)| newest.saturating_sub(processed)),
-        "sources": sources,
-        "store": store,
-    })
+pub(super) fn metrics(services: Arc<Services>) -> BoxedFilter<(Response,)> {
+    let render = move || {
+        Report::new(&services).record_metrics();
+        services.metrics.render().into_response()
+    };
+    warp::path!("metrics").and(warp::get()).map(render).boxed()
+}
+
+/// The state of the server at one moment.
+struct Report {
+    /// What queries and views reflect.
+    heads: Heads,
+    sources: Vec<SourceStatus>,
+    store: Option<StoreStatus>,
+    filter: Arc<slotflow_chain::Filter>,
+}
+
+impl Report {
+    fn new(services: &Services) -> Self {
+        let sources = services.sources.iter().map(|source| source.status()).collect();
+        let catalog = services.engine.as_ref().map(|engine| engine.catalog());
+        let heads = catalog
+            .map_or_else(|| services.progress.borrow().heads.clone(), |catalog| catalog.heads());
+        Self {
+            heads,
+            sources,
+            store: catalog.map(|catalog| catalog.store_status()),
+            filter: services.filter.clone(),
+        }
+    }
+
+    /// How far `slot` is behind the highest that any source has spoken of.
+    fn lag(&self, slot: Option<Slot>) -> Option<u64> {
+        Some(self.sources.iter().filter_map(|source| source.slot).max()?.saturating_sub(slot?))
+    }
+
+    fn first_arrival_share(&self, source: &SourceStatus) -> f64 {
+        let all: u64 = self.sources.iter().map(|source| source.first_arrivals).sum();
+        source.first_arrivals as f64 / all.max(1) as f64
+    }
+
+    fn missing_slots(&self) -> u64 {
+        self.heads.gaps.iter().map(|(first, last)| last - first + 1).sum()
+    }
+
+    fn status(self) -> Response {
+        let sources = self.sources.iter().map(|source| {
+            let mut entry = json!(source);
+            entry["lag"] = self.lag(source.slot).into();
+            entry["first_arrival_share"] = self.first_arrival_share(source).into();
+            entry
+        });
+        let store = self.store.as_ref().map(|StoreStatus { committed, unstored_blocks, error }| {
+            json!({
+                "kind": committed.contents.kind(),
+                "committed": committed.coverage.last(),
+                "commits": committed.commits,
+                "blocks_in_journal": unstored_blocks,
+                "ranges": committed.coverage.parts(),
+                "error": error,
+            })
+        });
+        let status = json!({
+            "processed": self.heads.processed,
+            "confirmed": self.heads.confirmed,
+            "finalized": self.heads.finalized,
+            "first": self.heads.first,
+            "gaps": self.heads.gaps,
+            "lag": self.lag(self.heads.processed),
+            "filter": self.filter,
+            "sources": sources.collect::<Value>(),
+            "store": store,
+        });
+        warp::reply::json(&status).into_response()
+    }
+
+    /// Whether queries reflect all that a backfill had fetched when it caught up.
+    fn reflects(&self, backfill: &Backfill) -> bool {
+        let Some(Heads { finalized: reached, gaps, .. }) = &backfill.caught_up else {
+            return false;
+        };
+        let was_a_gap = |(first, last): &(Slot, Slot)| {
+            gaps.iter().any(|(from, to)| from <= first && last <= to)
+        };
+        self.heads.finalized >= *reached
+            && self.heads.gaps.iter().all(|gap| Some(gap.0) > *reached || was_a_gap(gap))
+    }
+
+    fn health(self) -> Response {
+        let mut backfills = self.sources.iter().filter_map(|source| source.backfill.as_ref());
+        let is_backfilling = backfills.any(|backfill| backfill.awaited && !self.reflects(backfill));
+        let is_down = |source: &&SourceStatus| {
+            matches!(source.state, SourceState::Connecting | SourceState::Stalled)
+        };
+        let mut problems: Vec<String> = Vec::new();
+        problems.extend(is_backfilling.then(|| "the first backfill has not caught up".into()));
+        problems.extend(
+            self.sources
+                .iter()
+                .filter(is_down)
+                .map(|source| format!("source {} is not delivering", source.name)),
+        );
+        problems.extend(
+            (!self.heads.gaps.is_empty())
+                .then(|| format!("{} slots are missing", self.missing_slots())),
+        );
+        problems.extend(
+            self.store
+                .iter()
+                .filter(|store| store.error.is_some())
+                .map(|_| "the store cannot be written".into()),
+        );
+
+        let is_fed = !self.sources.iter().any(|source| is_down(&source))
+            || self.sources.iter().any(|source| source.state == SourceState::Streaming);
+        let ready = is_fed && !is_backfilling;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let health = json!({
+            "status": if !ready { "unhealthy" } else if problems.is_empty() { "healthy" } else { "degraded" },
+            "ready": ready,
+            "timestamp": arrow::temporal_conversions::timestamp_s_to_datetime(now as i64).map(|now| format!("{now:?}Z")),
+            "problems": problems,
+            "gaps": self.heads.gaps,
+        });
+        let code = if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        warp::reply::with_status(warp::reply::json(&health), code).into_response()
+    }
+
+    fn record_metrics(&self) {
+        gauge!("slotflow_gaps").set(self.heads.gaps.len() as f64);
+        gauge!("slotflow_gap_slots").set(self.missing_slots() as f64);
+        for source in &self.sources {
+            let labels = [("source", source.name.clone())];
+            counter!("slotflow_source_bytes_total", &labels).absolute(source.bytes);
+            gauge!("slotflow_source_first_arrival_share", &labels)
+                .set(self.first_arrival_share(source));
+            if let Some(lag) = self.lag(source.slot) {
+                gauge!("slotflow_source_lag_slots", &labels).set(lag as f64);
+            }
+            if let Some(backfill) = &source.backfill {
+                gauge!("slotflow_backfill_slots_left", &labels).set(backfill.slots_left as f64);
+            }
+        }
+    }
 }

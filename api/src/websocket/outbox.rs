@@ -12,14 +12,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
-use slotflow_dataflow::live::{Outgoing, Outlet};
+use slotflow_dataflow::live::{Outgoing, Outlet, Subscription};
 use tokio::io::AsyncWrite;
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::sync::Notify;
 use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 
-use super::rpc::{NOTIFICATION_HEAD, NOTIFICATION_RESULT, NOTIFICATION_TAIL};
+use super::rpc::{NOTIFICATION_RESULT, NOTIFICATION_TAIL, notification_head};
 
 const MOST_BEHIND: usize = 25_000;
 const TOO_MANY: &str = "the subscriber fell more than 25000 transactions behind";
@@ -195,9 +195,10 @@ fn frame_message(message: &Outgoing, out: &mut Vec<u8>) {
     let (text, mut digits) = (OpCode::Data(Data::Text), itoa::Buffer::new());
     match message.subscription {
         None => frame(text, &[&message.payload], out),
-        Some(id) => {
+        Some(Subscription { id, feed }) => {
             let [head, id, result] =
-                [NOTIFICATION_HEAD, digits.format(id), NOTIFICATION_RESULT].map(str::as_bytes);
+                [notification_head(feed), digits.format(id), NOTIFICATION_RESULT]
+                    .map(str::as_bytes);
             frame(text, &[head, id, result, &message.payload, NOTIFICATION_TAIL.as_bytes()], out);
         }
     }

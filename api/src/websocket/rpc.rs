@@ -1,16 +1,25 @@
 //! The JSON-RPC methods of one connection, with spray's codes and messages.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use slotflow_dataflow::live::{Change, SubscriptionId};
-use slotflow_operators::live::{Query, QueryError};
+use slotflow_chain::Commitment;
+use slotflow_dataflow::live::{Change, Subscription};
+use slotflow_operators::live::{Feed, Query, QueryError};
 
-pub(super) const NOTIFICATION_HEAD: &str =
-    r#"{"jsonrpc":"2.0","method":"sprayNotification","params":{"subscription":"#;
+/// A notification up to its subscription's id.
+pub(super) fn notification_head(feed: Feed) -> &'static str {
+    match feed {
+        Feed::Spray => r#"{"jsonrpc":"2.0","method":"sprayNotification","params":{"subscription":"#,
+        Feed::Stream(_) => {
+            r#"{"jsonrpc":"2.0","method":"streamNotification","params":{"subscription":"#
+        }
+    }
+}
+
 pub(super) const NOTIFICATION_RESULT: &str = r#","result":"#;
 pub(super) const NOTIFICATION_TAIL: &str = "}}";
 
@@ -30,6 +39,13 @@ struct Call<'a> {
 
 fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
     Value::deserialize(deserializer).map(Some)
+}
+
+/// The second parameter of `streamSubscribe`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an object")]
+struct StreamOptions {
+    commitment: Commitment,
 }
 
 struct Refusal {
@@ -67,7 +83,7 @@ impl Refusal {
 /// A connection's subscriptions.
 #[derive(Default)]
 pub(crate) struct Session {
-    subscriptions: HashSet<SubscriptionId>,
+    subscriptions: HashMap<u64, Feed>,
     /// Plain HTTP has nowhere to send notifications.
     is_http: bool,
 }
@@ -99,21 +115,24 @@ impl Session {
         (changes, reply.map(|reply| reply.to_string()))
     }
 
-    /// A last notification for each subscription: an error, or the null that ends the feed.
+    /// A last notification for each subscription: an error, or for spray the null that ends a feed.
     pub(super) fn last_words(&self, is_error: bool, reason: &str) -> Vec<String> {
-        let ending = if is_error {
-            format!(r#","error":{}"#, json!(reason))
-        } else {
-            format!("{NOTIFICATION_RESULT}null")
+        let words = |(id, &feed): (&u64, &Feed)| {
+            let (key, value) = if is_error || feed != Feed::Spray {
+                ("error", json!(reason))
+            } else {
+                ("result", Value::Null)
+            };
+            format!(r#"{}{id},"{key}":{value}{NOTIFICATION_TAIL}"#, notification_head(feed))
         };
-        self.subscriptions
-            .iter()
-            .map(|id| format!("{NOTIFICATION_HEAD}{id}{ending}{NOTIFICATION_TAIL}"))
-            .collect()
+        self.subscriptions.iter().map(words).collect()
     }
 
     pub(super) fn unsubscribe_all(&mut self) -> Vec<Change> {
-        self.subscriptions.drain().map(Change::Unsubscribe).collect()
+        self.subscriptions
+            .drain()
+            .map(|(id, feed)| Change::Unsubscribe(Subscription { id, feed }))
+            .collect()
     }
 
     fn call(&mut self, text: &RawValue, changes: &mut Vec<Change>) -> Option<Value> {
@@ -125,17 +144,19 @@ impl Session {
         };
         let (id, params) = (id?, params.map_or("[]", RawValue::get));
         let result = match method.as_str() {
-            "spraySubscribe" | "sprayUnsubscribe" if self.is_http => {
+            "spraySubscribe" | "sprayUnsubscribe" | "streamSubscribe" | "streamUnsubscribe"
+                if self.is_http =>
+            {
                 Err(Refusal::new(-32603, "Internal error"))
             }
-            "spraySubscribe" => self.subscribe(params, changes),
-            "sprayUnsubscribe" => {
-                let ended = serde_json::from_str(params)
-                    .ok()
-                    .and_then(|[id]: [u64; 1]| self.subscriptions.take(&id));
-                changes.extend(ended.map(Change::Unsubscribe));
-                Ok(ended.is_some().into())
+            "spraySubscribe" => {
+                spray_params(params).and_then(|query| self.subscribe(Feed::Spray, query, changes))
             }
+            "streamSubscribe" => {
+                stream_params(params).and_then(|(feed, query)| self.subscribe(feed, query, changes))
+            }
+            "sprayUnsubscribe" => Ok(self.unsubscribe(params, true, changes).is_some().into()),
+            "streamUnsubscribe" => Ok(self.unsubscribe(params, false, changes).is_some().into()),
             _ => Err(Refusal::new(-32601, "Method not found")),
         };
         Some(match result {
@@ -144,7 +165,12 @@ impl Session {
         })
     }
 
-    fn subscribe(&mut self, params: &str, changes: &mut Vec<Change>) -> Result<Value, Refusal> {
+    fn subscribe(
+        &mut self,
+        feed: Feed,
+        query: &RawValue,
+        changes: &mut Vec<Change>,
+    ) -> Result<Value, Refusal> {
         if self.subscriptions.len() >= MOST_SUBSCRIPTIONS {
             return Err(Refusal::over_limit(
                 -32006,
@@ -152,8 +178,6 @@ impl Session {
                 MOST_SUBSCRIPTIONS,
             ));
         }
-        let [query]: [&RawValue; 1] = serde_json::from_str(params)
-            .map_err(|_| Refusal::invalid_params("params must be an array of exactly one query"))?;
         let query = Query::from_json(query.get()).map_err(|error| match error {
             QueryError::Shape(_) => Refusal::invalid_params(error),
             QueryError::TooManyRequests(_) => {
@@ -162,8 +186,44 @@ impl Session {
         })?;
         // Below 2^53, so that JavaScript keeps every digit.
         let mut ids = std::iter::repeat_with(|| rand::random::<u64>() >> 11);
-        let id = ids.find(|&id| self.subscriptions.insert(id)).expect("the supply is endless");
-        changes.push(Change::Subscribe(id, Arc::new(query)));
+        let id =
+            ids.find(|id| !self.subscriptions.contains_key(id)).expect("the supply is endless");
+        self.subscriptions.insert(id, feed);
+        changes.push(Change::Subscribe(Subscription { id, feed }, Arc::new(query)));
         Ok(id.into())
     }
+
+    fn unsubscribe(
+        &mut self,
+        params: &str,
+        is_spray: bool,
+        changes: &mut Vec<Change>,
+    ) -> Option<()> {
+        let [id]: [u64; 1] = serde_json::from_str(params).ok()?;
+        let &feed =
+            self.subscriptions.get(&id).filter(|&&feed| (feed == Feed::Spray) == is_spray)?;
+        changes.push(Change::Unsubscribe(Subscription { id, feed }));
+        self.subscriptions.remove(&id).map(drop)
+    }
+}
+
+fn spray_params(params: &str) -> Result<&RawValue, Refusal> {
+    let query = serde_json::from_str(params).map(|[query]: [&RawValue; 1]| query);
+    query.map_err(|_| Refusal::invalid_params("params must be an array of exactly one query"))
+}
+
+fn stream_params(params: &str) -> Result<(Feed, &RawValue), Refusal> {
+    let (query, options) =
+        match serde_json::from_str::<Vec<&RawValue>>(params).unwrap_or_default()[..] {
+            [query] => (query, "null"),
+            [query, options] => (query, options.get()),
+            _ => {
+                return Err(Refusal::invalid_params(
+                    "params must be an array of a query and, optionally, its options",
+                ));
+            }
+        };
+    let options: Option<StreamOptions> = serde_json::from_str(options)
+        .map_err(|error| Refusal::invalid_params(format!("options: {error}")))?;
+    Ok((Feed::Stream(options.unwrap_or_default().commitment), query))
 }

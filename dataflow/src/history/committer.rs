@@ -15,6 +15,8 @@ use crate::AbortOnPanic;
 const BATCH_BYTES: usize = 128 << 20;
 /// Or when no block has come for this long, as after a finite source.
 const QUIET: Duration = Duration::from_secs(2);
+/// How long each commit may take once the server is stopping.
+const LAST_COMMIT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
 
@@ -53,12 +55,19 @@ pub(super) async fn run(
             continue;
         }
         blocks.truncate(full.map_or(usize::MAX, |last| last + 1));
-        let result = commit(&mut store, &blocks).await;
+        let patience = async {
+            drained.cancelled().await;
+            tokio::time::sleep(LAST_COMMIT).await;
+        };
+        let result = tokio::select! {
+            result = commit(&mut store, &blocks) => result,
+            () = patience => return Err(HistoryError::GaveUp),
+        };
         let error = result.as_ref().err().map(|error| match error {
             HistoryError::Store(error) => describe(error),
             other => describe(other),
         });
-        catalog.stored(store.committed(), error.clone());
+        catalog.stored(store.committed(), error.clone())?;
         match error {
             None => retry = POLL,
             Some(_) if stopping => return result,
@@ -73,7 +82,7 @@ pub(super) async fn run(
 }
 
 async fn commit(store: &mut Store, blocks: &[Arc<Unstored>]) -> Result<(), HistoryError> {
-    let rows = blocks.iter().map(|block| Ok((block.entry.header.clone(), block.rows()?)));
+    let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows()?)));
     let rows = tokio::task::block_in_place(|| rows.collect::<Result<_, HistoryError>>())?;
     Ok(store.commit(&Batch::new(rows)).await?)
 }

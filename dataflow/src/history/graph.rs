@@ -184,7 +184,9 @@ impl Blocks {
                 let (partial, level) = self.applied.remove(&block.slot()).expect(APPLIED);
                 add(&partial, &Commitment::ALL[..=level as usize], -1);
             }
-            Work::Chain(ChainEvent::Seen { .. } | ChainEvent::Closed { .. }) => {}
+            Work::Chain(
+                ChainEvent::Seen { .. } | ChainEvent::Closed { .. } | ChainEvent::Begin(_),
+            ) => {}
         }
     }
 

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use slotflow_chain::{ChainEvent, Commitment, describe};
 use slotflow_operators::activity;
-use slotflow_query::{Catalog, Engine, Snapshot};
+use slotflow_query::{Catalog, Engine, OtherWriter, Snapshot};
 use slotflow_sinks::journal::Journal;
 use slotflow_sinks::{DiskError, Store, StoreError};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -44,6 +44,10 @@ pub enum HistoryError {
     Journal(#[from] DiskError),
     #[error("the last blocks are in the journal, and will be stored at the next start")]
     Store(#[from] StoreError),
+    #[error("the store did not answer, so the last blocks are in the journal until the next start")]
+    GaveUp,
+    #[error(transparent)]
+    OtherWriter(#[from] OtherWriter),
 }
 
 /// Work for the graph, with its share of the bytes in flight. `None` ends the input.
@@ -53,6 +57,7 @@ type Job = Option<(Work, Option<OwnedSemaphorePermit>)>;
 pub struct History {
     jobs: mpsc::Sender<Job>,
     in_flight: Arc<Semaphore>,
+    catalog: Arc<Catalog>,
 }
 
 impl History {
@@ -67,25 +72,34 @@ impl History {
         let (jobs, queue) = mpsc::channel();
         let fill =
             fill_view(engine, Arc::new(catalog.snapshot(Commitment::Finalized)), jobs.clone());
+        let input = Self {
+            jobs,
+            in_flight: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)),
+            catalog: catalog.clone(),
+        };
         let run = async move {
             let _fill = AbortOnDropHandle::new(tokio::spawn(fill));
             let drained = CancellationToken::new();
             let committer = tokio::spawn(committer::run(store, catalog.clone(), drained.clone()));
-            let recorder = tokio::task::spawn_blocking(move || {
-                recorder::run(journal, &queue, catalog, workers)
-            });
+            let committer = async { committer.await.expect("a panic aborts the process") };
+            let recorder = async {
+                let _drained = drained.drop_guard_ref();
+                let record = move || recorder::run(journal, &queue, catalog, workers);
+                tokio::task::spawn_blocking(record).await.expect("a panic aborts the process")
+            };
             // The journal is held to the end, because it is the lock on the store.
-            let recorded = recorder.await.expect("a panic aborts the process");
-            drained.cancel();
-            let committed = committer.await.expect("a panic aborts the process");
-            recorded.and(committed)
+            tokio::try_join!(recorder, committer).map(drop)
         };
-        (Self { jobs, in_flight: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)) }, run)
+        (input, run)
     }
 
     /// The events among `events` that history needs.
     pub fn select(events: &[ChainEvent]) -> Vec<ChainEvent> {
-        events.iter().filter(|event| event.block().is_some()).cloned().collect()
+        events
+            .iter()
+            .filter(|event| event.block().is_some() || matches!(event, ChainEvent::Begin(_)))
+            .cloned()
+            .collect()
     }
 
     /// Takes events from [`History::select`].
@@ -93,6 +107,10 @@ impl History {
         for event in events {
             let bytes = match &event {
                 ChainEvent::Apply(block) | ChainEvent::Backfill(block) => block.size(),
+                ChainEvent::Begin(first) => {
+                    self.catalog.ask_from(*first);
+                    continue;
+                }
                 _ => 0,
             };
             let bytes = bytes.clamp(EVENT_BYTES, BYTES_IN_FLIGHT) as u32;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use metrics::{Counter, counter, gauge};
 use slotflow_chain::ChainEvent;
-use slotflow_operators::live::{Payload, Router};
+use slotflow_operators::live::{Feeds, Payload};
 
-use super::{Change, ConnectionId, Input, Outgoing, Outlet, SubscriptionId};
+use super::{Change, ConnectionId, Input, Outgoing, Outlet, Subscription};
 
 /// What `Match` hands to `Deliver`.
 #[derive(Clone)]
@@ -23,9 +23,8 @@ struct SourceCounters {
 }
 
 pub(super) struct Matcher {
-    router: Router<(ConnectionId, SubscriptionId)>,
+    feeds: Feeds<(ConnectionId, Subscription)>,
     sources: Vec<SourceCounters>,
-    causes: u64,
 }
 
 impl Matcher {
@@ -42,68 +41,59 @@ impl Matcher {
             blocks: counter!("spray_blocks_published_total", "source" => source.clone()),
             malformed: counter!("spray_mapping_errors_total", "source" => source),
         };
-        Self {
-            router: Router::default(),
-            sources: sources.into_iter().map(counters).collect(),
-            causes: 0,
-        }
+        Self { feeds: Feeds::default(), sources: sources.into_iter().map(counters).collect() }
     }
 
     pub(super) fn take(&mut self, input: Input, routed: &mut Vec<Routed>) {
         match input {
-            Input::Chain(events) => events.into_iter().for_each(|event| self.event(event, routed)),
+            Input::Chain(events) => self.events(events, routed),
             Input::Connect(connection, outlet) => routed.push(Routed::Connect(connection, outlet)),
             Input::Disconnect(connection) => routed.push(Routed::Disconnect(connection)),
             Input::Request { connection, changes, reply } => {
                 for change in changes {
                     match change {
                         Change::Subscribe(id, query) => {
-                            self.router.subscribe((connection, id), query)
+                            self.feeds.subscribe(id.feed, (connection, id), query)
                         }
-                        Change::Unsubscribe(id) => self.router.unsubscribe((connection, id)),
+                        Change::Unsubscribe(id) => {
+                            self.feeds.unsubscribe(id.feed, (connection, id))
+                        }
                     }
                 }
-                gauge!("spray_active_subscriptions").set(self.router.subscriptions() as f64);
-                let reply = reply.map(|payload| Outgoing {
-                    subscription: None,
-                    payload,
-                    cause: self.causes,
-                });
+                gauge!("spray_active_subscriptions").set(self.feeds.subscriptions() as f64);
+                let reply = reply.map(|payload| Outgoing { subscription: None, payload, cause: 0 });
                 routed.extend(reply.map(|reply| Routed::Send(connection, reply)));
             }
             Input::Stop => {}
         }
     }
 
-    fn event(&mut self, event: ChainEvent, routed: &mut Vec<Routed>) {
-        self.causes += 1;
-        let cause = self.causes;
-        let send = |(connection, id): (ConnectionId, SubscriptionId), payload: &Payload| {
-            let outgoing = Outgoing { subscription: Some(id), payload: payload.clone(), cause };
+    fn events(&mut self, events: Vec<ChainEvent>, routed: &mut Vec<Routed>) {
+        let mut post = |(connection, subscription): (ConnectionId, Subscription),
+                        payload: &Payload,
+                        cause: u64| {
+            let outgoing =
+                Outgoing { subscription: Some(subscription), payload: payload.clone(), cause };
             routed.push(Routed::Send(connection, outgoing));
         };
-        match event {
-            ChainEvent::Seen { slot, transaction, source } => {
-                let counters = &self.sources[source];
-                match self.router.transaction(slot, &transaction, send) {
-                    Ok(()) => counters.transactions.increment(1),
-                    Err(why) => {
-                        counters.malformed.increment(1);
-                        tracing::warn!(
-                            slot,
-                            index = transaction.index,
-                            "malformed transaction: {why}"
-                        );
-                    }
+        for event in events {
+            match (self.feeds.event(&event, &mut post), event) {
+                (Ok(()), ChainEvent::Seen { source, .. }) => {
+                    self.sources[source].transactions.increment(1)
                 }
+                (Err(why), ChainEvent::Seen { slot, transaction, source }) => {
+                    self.sources[source].malformed.increment(1);
+                    tracing::warn!(slot, index = transaction.index, "malformed transaction: {why}");
+                }
+                (_, ChainEvent::Closed { header, source }) => {
+                    self.sources[source].blocks.increment(1);
+                    gauge!("spray_last_block").set(header.slot as f64);
+                    gauge!("spray_last_block_timestamp_seconds")
+                        .set(header.time.unwrap_or(0) as f64);
+                }
+                _ => {}
             }
-            ChainEvent::Closed { header, source } => {
-                self.router.block(&header, send);
-                self.sources[source].blocks.increment(1);
-                gauge!("spray_last_block").set(header.slot as f64);
-                gauge!("spray_last_block_timestamp_seconds").set(header.time.unwrap_or(0) as f64);
-            }
-            _ => {}
         }
+        self.feeds.settle(&mut post);
     }
 }

@@ -16,7 +16,7 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use slotflow_chain::ChainEvent;
-use slotflow_operators::live::{Payload, Query};
+use slotflow_operators::live::{Feed, Payload, Query};
 use timely::communication::Allocator;
 use timely::dataflow::InputHandleVec;
 use timely::dataflow::channels::pact::Pipeline;
@@ -32,14 +32,20 @@ const QUEUED_INPUTS: usize = 16;
 
 /// Names a connection, for as long as the process runs.
 pub type ConnectionId = u64;
+
 /// Names a subscription within its connection.
-pub type SubscriptionId = u64;
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Subscription {
+    pub id: u64,
+    pub feed: Feed,
+}
 
 /// Something to be written to a client.
 #[derive(Debug, Clone)]
 pub struct Outgoing {
     /// The subscription that it is a notification of, or `None` if it is a whole reply.
-    pub subscription: Option<SubscriptionId>,
+    pub subscription: Option<Subscription>,
     /// Its JSON.
     pub payload: Payload,
     /// Equal for everything that one transaction or block gave rise to.
@@ -56,8 +62,8 @@ pub trait Outlet: Send + Sync {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Change {
-    Subscribe(SubscriptionId, Arc<Query>),
-    Unsubscribe(SubscriptionId),
+    Subscribe(Subscription, Arc<Query>),
+    Unsubscribe(Subscription),
 }
 
 #[derive(Clone)]

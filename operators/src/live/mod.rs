@@ -4,6 +4,8 @@
 //! inverted index finds the few queries that could match. Equal queries are evaluated once. Queries
 //! that select the same items and fields of a transaction share one rendered payload.
 
+mod cursor;
+mod feeds;
 mod filter;
 mod index;
 mod json;
@@ -11,6 +13,8 @@ mod query;
 mod render;
 mod router;
 mod select;
+mod stream;
 
+pub use feeds::{Feed, Feeds};
 pub use query::{MAX_REQUESTS, Query, QueryError};
-pub use router::{Payload, Router};
+pub use router::{Payload, Post};

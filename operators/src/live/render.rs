@@ -1,4 +1,4 @@
-//! The payloads that subscribers receive.
+//! The payloads that subscribers receive. Each is left open, for a stream to add its cursor.
 
 use slotflow_chain::transaction::{Malformed, TokenBalance, Version, signature_of};
 use slotflow_chain::{BlockHeader, RawTransaction, Reward, Slot};
@@ -37,7 +37,6 @@ pub(super) fn transaction(
         let logs = selection.logs.positions(items.subject.trace().logs.len());
         section(json, ",\"logs\":", logs, |json, at| items.log(json, at));
     }
-    json.raw("}");
 }
 
 /// Writes the payload that stands in for a transaction that cannot be read.
@@ -46,7 +45,6 @@ pub(super) fn malformed(json: &mut Json, slot: Slot, transaction: &RawTransactio
     let signature = signature_of(&transaction.bytes);
     key!(json, "signature").or_null(signature, |json, signature| json.base58(signature));
     key!(json, "malformed").text(why.to_string().as_bytes());
-    json.raw("}");
 }
 
 /// Writes the payload of a block.
@@ -81,7 +79,15 @@ pub(super) fn block(
             commission "commission" => json.or_null(reward.commission, Json::int),
         }
     });
-    json.raw("}");
+}
+
+/// Writes the payload of a rollback, a gap or a finalization.
+pub(super) fn announcement(json: &mut Json, kind: &str, slots: &[(&str, Slot)]) {
+    json.raw(r#"{"type":"#).text(kind.as_bytes());
+    for (name, slot) in slots {
+        json.raw(",").text(name.as_bytes());
+        json.raw(":").int(*slot);
+    }
 }
 
 fn open_transaction(json: &mut Json, slot: Slot, index: u32) {

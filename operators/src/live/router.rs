@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use slotflow_chain::transaction::{Malformed, Outline};
 use slotflow_chain::{BlockHeader, RawTransaction, Slot, Transaction};
 
+use super::cursor::Stamp;
 use super::index::Index;
 use super::json::Json;
 use super::query::{Fields, Query};
@@ -19,6 +20,16 @@ const HEARTBEAT_SLOTS: Slot = 5;
 
 /// The JSON of one notification's result, shared by all who receive it.
 pub type Payload = Arc<[u8]>;
+
+/// Takes a payload for a subscription, and a number that is equal for all that one transaction or
+/// one block gives rise to.
+pub trait Post<K>: FnMut(K, &Payload, u64) {}
+
+impl<K, F: FnMut(K, &Payload, u64)> Post<K> for F {}
+
+fn cause(slot: Slot, index: u32) -> u64 {
+    slot.rotate_left(32) ^ u64::from(index)
+}
 
 struct Subscriber<K> {
     key: K,
@@ -33,16 +44,16 @@ struct Group<K> {
 }
 
 impl<K: Copy> Group<K> {
-    fn send_match(&mut self, slot: Slot, payload: &Payload, send: &mut impl FnMut(K, &Payload)) {
+    fn send_match(&mut self, slot: Slot, index: u32, payload: &Payload, post: &mut impl Post<K>) {
         for subscriber in &mut self.subscribers {
             subscriber.last_match = Some(slot);
-            send(subscriber.key, payload);
+            post(subscriber.key, payload, cause(slot, index));
         }
     }
 }
 
-/// Matches the chain against subscriptions, each named by a key `K` of the caller's choosing.
-pub struct Router<K> {
+/// The subscriptions to one feed.
+pub(super) struct Router<K> {
     /// By id. A group without subscribers is vacant.
     groups: Vec<Group<K>>,
     vacant: Vec<usize>,
@@ -73,7 +84,7 @@ impl<K> Default for Router<K> {
 
 impl<K: Copy + Eq + Hash> Router<K> {
     /// Starts a subscription under a key that is not in use.
-    pub fn subscribe(&mut self, key: K, query: Arc<Query>) {
+    pub(super) fn subscribe(&mut self, key: K, query: Arc<Query>) {
         let id = *self.by_query.entry(query.clone()).or_insert_with(|| {
             let id = self.vacant.pop().unwrap_or(self.groups.len());
             self.index.insert(id, &query);
@@ -88,7 +99,7 @@ impl<K: Copy + Eq + Hash> Router<K> {
     }
 
     /// Ends a subscription, if there is one.
-    pub fn unsubscribe(&mut self, key: K) {
+    pub(super) fn unsubscribe(&mut self, key: K) {
         let Some(id) = self.by_subscriber.remove(&key) else { return };
         let group = &mut self.groups[id];
         group.subscribers.retain(|subscriber| subscriber.key != key);
@@ -101,18 +112,19 @@ impl<K: Copy + Eq + Hash> Router<K> {
     }
 
     /// How many subscriptions there are.
-    pub fn subscriptions(&self) -> usize {
+    pub(super) fn subscriptions(&self) -> usize {
         self.by_subscriber.len()
     }
 
-    /// Calls `send` for each subscription that selects anything of the transaction.
+    /// Posts to each subscription that selects anything of the transaction.
     ///
     /// If it is malformed, those that it may have matched are sent a payload that says so.
-    pub fn transaction(
+    pub(super) fn transaction(
         &mut self,
         slot: Slot,
         raw: &RawTransaction,
-        mut send: impl FnMut(K, &Payload),
+        stamp: Option<Stamp<'_>>,
+        post: &mut impl Post<K>,
     ) -> Result<(), Malformed> {
         if self.index.is_empty() {
             return Ok(());
@@ -130,15 +142,16 @@ impl<K: Copy + Eq + Hash> Router<K> {
         }
         match outline.and_then(Transaction::from_outline) {
             Ok(transaction) if transaction.is_vote() => {}
-            Ok(transaction) => self.send_matches(slot, raw.index, &transaction, &mut send),
+            Ok(transaction) => self.send_matches(slot, raw.index, &transaction, stamp, post),
             Err(why) => {
                 if !candidates_known {
                     let wants_any = |&id: &usize| self.groups[id].query.transaction_requests() > 0;
                     self.candidates = (0..self.groups.len()).filter(wants_any).collect();
                 }
-                let payload = self.json.payload(|json| render::malformed(json, slot, raw, why));
+                let payload =
+                    self.json.payload(stamp, |json| render::malformed(json, slot, raw, why));
                 for &id in distinct(&mut self.candidates) {
-                    self.groups[id].send_match(slot, &payload, &mut send);
+                    self.groups[id].send_match(slot, raw.index, &payload, post);
                 }
                 return Err(why);
             }
@@ -151,7 +164,8 @@ impl<K: Copy + Eq + Hash> Router<K> {
         slot: Slot,
         index: u32,
         transaction: &Transaction<'_>,
-        send: &mut impl FnMut(K, &Payload),
+        stamp: Option<Stamp<'_>>,
+        post: &mut impl Post<K>,
     ) {
         self.index.find_by_contents(transaction, &mut self.candidates);
         let mut subject = Subject::new(transaction, &mut self.book);
@@ -160,17 +174,22 @@ impl<K: Copy + Eq + Hash> Router<K> {
             let Some(selection) = Selection::new(&group.query, &mut subject) else { continue };
             let entry = self.rendered.entry((group.query.fields, selection));
             let payload = entry.or_insert_with_key(|(fields, selection)| {
-                self.json.payload(|json| {
+                self.json.payload(stamp, |json| {
                     render::transaction(json, slot, index, &mut subject, fields, selection);
                 })
             });
-            group.send_match(slot, payload, send);
+            group.send_match(slot, index, payload, post);
         }
         self.rendered.clear();
     }
 
-    /// Calls `send` for each subscription that is due a notice of the block.
-    pub fn block(&mut self, header: &BlockHeader, mut send: impl FnMut(K, &Payload)) {
+    /// Posts to each subscription that is due a notice of the block.
+    pub(super) fn block(
+        &mut self,
+        header: &BlockHeader,
+        stamp: Option<Stamp<'_>>,
+        post: &mut impl Post<K>,
+    ) {
         let mut rendered = HashMap::default();
         for Group { query, subscribers } in &mut self.groups {
             let rewards = matching_rewards(query, header);
@@ -180,7 +199,7 @@ impl<K: Copy + Eq + Hash> Router<K> {
                     || subscriber.last_match == Some(header.slot)
                     || subscriber
                         .last_block
-                        .is_none_or(|last| header.slot - last >= HEARTBEAT_SLOTS)
+                        .is_none_or(|last| header.slot.abs_diff(last) >= HEARTBEAT_SLOTS)
             };
             let mut due = subscribers.iter_mut().filter(is_due).peekable();
             if due.peek().is_none() {
@@ -188,22 +207,40 @@ impl<K: Copy + Eq + Hash> Router<K> {
             }
             let entry = rendered.entry((query.fields.block, query.fields.reward, rewards));
             let payload = entry.or_insert_with_key(|(fields, reward_fields, rewards)| {
-                self.json
-                    .payload(|json| render::block(json, header, *fields, *reward_fields, rewards))
+                self.json.payload(stamp, |json| {
+                    render::block(json, header, *fields, *reward_fields, rewards)
+                })
             });
             for subscriber in due {
                 subscriber.last_block = Some(header.slot);
-                send(subscriber.key, payload);
+                post(subscriber.key, payload, cause(header.slot, u32::MAX));
             }
+        }
+    }
+
+    /// Posts a message about the chain to every subscription.
+    pub(super) fn announce(
+        &mut self,
+        kind: &str,
+        slots: &[(&str, Slot)],
+        stamp: Stamp<'_>,
+        post: &mut impl Post<K>,
+    ) {
+        let payload =
+            self.json.payload(Some(stamp), |json| render::announcement(json, kind, slots));
+        for subscriber in self.groups.iter().flat_map(|group| &group.subscribers) {
+            post(subscriber.key, &payload, cause(stamp.position.slot, u32::MAX));
         }
     }
 }
 
 impl Json {
-    fn payload(&mut self, write: impl FnOnce(&mut Self)) -> Payload {
+    /// `write` leaves the object open.
+    fn payload(&mut self, stamp: Option<Stamp<'_>>, write: impl FnOnce(&mut Self)) -> Payload {
         self.0.clear();
         write(self);
-        self.0[..].into()
+        stamp.inspect(|stamp| stamp.write(self));
+        self.raw("}").0[..].into()
     }
 }
 

@@ -18,15 +18,15 @@ use arrow::error::ArrowError;
 use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use clickhouse::Client;
+use slotflow_chain::Coverage;
 use slotflow_chain::tables::Table;
-use slotflow_chain::{Slot, SlotSet};
 
 pub use self::reader::Reader;
 use self::schema::{ATTEMPT, COMMITS, MARK};
 use crate::{Batch, Committed, Contents, FORMAT};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
-const COMMIT_TIMEOUT: Duration = Duration::from_secs(120);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How to reach ClickHouse.
 #[derive(Clone)]
@@ -50,6 +50,10 @@ pub enum ClickHouseError {
     Timeout(#[from] tokio::time::error::Elapsed),
     #[error("cannot convert rows for ClickHouse")]
     Arrow(#[from] ArrowError),
+    #[error("give ClickHouse's user and password as `user` and `password`, not in its URL")]
+    UserInUrl,
+    #[error("a row of `commits` cannot be read")]
+    Commit(#[from] serde_json::Error),
     #[error("the ClickHouse database's name may have only letters, digits, `_` and `-`")]
     DatabaseName,
     #[error(
@@ -65,42 +69,55 @@ pub enum ClickHouseError {
 #[derive(clickhouse::Row, serde::Deserialize)]
 struct Commit {
     number: u64,
-    slots: Vec<(Slot, Slot)>,
+    json: String,
 }
 
 /// See the module's documentation.
 #[derive(Debug)]
 pub struct ClickHouseStore {
     reader: Reader,
-    covered: SlotSet,
+    coverage: Coverage,
 }
 
 impl ClickHouseStore {
     /// Connects, and creates whatever is missing.
     pub async fn open(settings: Settings) -> Result<Self, ClickHouseError> {
-        let Settings { url, database, user, password } = settings;
-        if database.is_empty()
-            || !database.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
-        {
-            return Err(ClickHouseError::DatabaseName);
-        }
-        // An asynchronous insert could be reordered against the commit that names it.
-        let mut client = Client::default().with_url(url).with_setting("async_insert", "0");
-        client = user.into_iter().fold(client, Client::with_user);
-        client = password.into_iter().fold(client, Client::with_password);
-        let mut store =
-            Self { reader: Reader { client, database, commits: 0 }, covered: SlotSet::default() };
+        let mut store = Self::new(settings)?;
         let open = async {
-            store.create().await?;
+            for statement in store.missing().await? {
+                store.reader.client.query_raw(&statement).execute().await?;
+            }
             store.catch_up().await
         };
         tokio::time::timeout(OPEN_TIMEOUT, open).await??;
         Ok(store)
     }
 
+    /// Sees whether the store could be opened, and changes nothing.
+    pub async fn check(settings: Settings) -> Result<(), ClickHouseError> {
+        tokio::time::timeout(OPEN_TIMEOUT, Self::new(settings)?.missing()).await?.map(drop)
+    }
+
+    fn new(settings: Settings) -> Result<Self, ClickHouseError> {
+        let Settings { url, database, user, password } = settings;
+        if database.is_empty()
+            || !database.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+        {
+            return Err(ClickHouseError::DatabaseName);
+        }
+        if url.split('/').nth(2).is_some_and(|host| host.contains('@')) {
+            return Err(ClickHouseError::UserInUrl);
+        }
+        // An asynchronous insert could be reordered against the commit that names it.
+        let mut client = Client::default().with_url(url).with_setting("async_insert", "0");
+        client = user.into_iter().fold(client, Client::with_user);
+        client = password.into_iter().fold(client, Client::with_password);
+        Ok(Self { reader: Reader { client, database, commits: 0 }, coverage: Coverage::default() })
+    }
+
     pub(crate) fn committed(&self) -> Committed {
         let contents = Contents::ClickHouse(Arc::new(self.reader.clone()));
-        Committed { commits: self.reader.commits, covered: self.covered.clone(), contents }
+        Committed { commits: self.reader.commits, coverage: self.coverage.clone(), contents }
     }
 
     pub(crate) async fn commit(&mut self, batch: &Batch) -> Result<(), ClickHouseError> {
@@ -117,16 +134,17 @@ impl ClickHouseStore {
             self.insert(table, batch, attempt).await?;
         }
         let Reader { client, database, .. } = &self.reader;
-        let covered: Vec<(Slot, Slot)> = batch.covered().into();
+        let coverage = serde_json::to_string(&batch.coverage())?;
         let insert = format!(
-            "INSERT INTO `{database}`.{COMMITS} (number, {ATTEMPT}, covered) VALUES ({number}, {attempt}, {covered:?})"
+            "INSERT INTO `{database}`.{COMMITS} (number, {ATTEMPT}, coverage) VALUES ({number}, {attempt}, ?)"
         );
-        let insert = client.query_raw(&insert).with_setting("insert_deduplicate", "1");
+        let insert = client.query(&insert).bind(coverage).with_setting("insert_deduplicate", "1");
         insert.with_setting("insert_deduplication_token", number.to_string()).execute().await?;
         if self.catch_up().await? { Ok(()) } else { Err(ClickHouseError::Dropped(number)) }
     }
 
-    async fn create(&self) -> Result<(), ClickHouseError> {
+    /// The statements that create what the store lacks.
+    async fn missing(&self) -> Result<Vec<String>, ClickHouseError> {
         let Reader { client, database, .. } = &self.reader;
         let tables = client.query("SELECT name, comment FROM system.tables WHERE database = ?");
         let existing: Vec<(String, String)> = tables.bind(database).fetch_all().await?;
@@ -142,24 +160,21 @@ impl ClickHouseStore {
             }
         }
         let create_database = format!("CREATE DATABASE IF NOT EXISTS `{database}`");
-        for statement in existing.is_empty().then_some(create_database).into_iter().chain(missing) {
-            client.query_raw(&statement).execute().await?;
-        }
-        Ok(())
+        Ok(existing.is_empty().then_some(create_database).into_iter().chain(missing).collect())
     }
 
     /// Reads the commits that are new to this process, and says whether there were any.
     async fn catch_up(&mut self) -> Result<bool, ClickHouseError> {
         let Reader { client, database, commits } = &mut self.reader;
         let newer = format!(
-            "SELECT number, argMin(covered, (committed_at, {ATTEMPT})) AS slots FROM `{database}`.{COMMITS} \
+            "SELECT number, argMin(coverage, (committed_at, {ATTEMPT})) AS json FROM `{database}`.{COMMITS} \
              WHERE number > {commits} GROUP BY number ORDER BY number"
         );
         let newer: Vec<Commit> = client.query_raw(&newer).fetch_all().await?;
         let any = !newer.is_empty();
-        for Commit { number, slots } in newer {
+        for Commit { number, json } in newer {
+            self.coverage.merge(&serde_json::from_str(&json)?);
             *commits = number;
-            self.covered.extend(slots);
         }
         Ok(any)
     }

@@ -31,7 +31,7 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
     let durable = "fsync_after_insert = 1, fsync_part_directory = 1";
     let commits = format!(
         "CREATE TABLE IF NOT EXISTS `{database}`.{COMMITS} (number UInt64, {ATTEMPT} UInt64, \
-         covered Array(Tuple(UInt64, UInt64)), committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) \
+         coverage String CODEC(ZSTD(1)), committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) \
          ENGINE = MergeTree ORDER BY number \
          SETTINGS non_replicated_deduplication_window = 10000, {durable} {comment}"
     );

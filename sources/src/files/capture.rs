@@ -8,7 +8,7 @@ use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use slotflow_chain::{Block, ChainEvent, SlotSet};
+use slotflow_chain::{Block, ChainEvent, Coverage};
 
 use crate::geyser::{Update, UpdateError};
 use crate::sequencer::{Assume, Sequencer};
@@ -49,15 +49,16 @@ pub fn updates(mut reader: impl BufRead) -> impl Iterator<Item = io::Result<Byte
 
 pub(super) fn read(
     reader: impl BufRead,
-    take: &mut impl FnMut(Arc<Block>) -> bool,
+    take: &mut impl FnMut(Block) -> bool,
 ) -> Result<(), CaptureError> {
-    let (mut sequencer, mut events) = (Sequencer::new(1, SlotSet::default()), Vec::new());
+    let (mut sequencer, mut events) =
+        (Sequencer::new(1, Arc::default(), Coverage::default()), Vec::new());
     let (mut has_notices, mut has_blocks, mut fault) = (false, false, None);
     let mut pass_on = |events: &mut Vec<ChainEvent>| {
         events.drain(..).all(|event| match event {
             ChainEvent::Finalize(block) | ChainEvent::Backfill(block) => {
                 has_blocks = true;
-                take(block)
+                take(Arc::unwrap_or_clone(block))
             }
             _ => true,
         })

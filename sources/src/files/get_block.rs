@@ -5,7 +5,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use slotflow_chain::transaction::SOURCE_TEXT_FIELD;
-use slotflow_chain::{Block, BlockHeader, RawTransaction, Reward, Slot, Transaction, base58};
+use slotflow_chain::{
+    Block, BlockHeader, Omitted, RawTransaction, Reward, Slot, Transaction, base58,
+};
 
 use super::json_transaction;
 use super::protobuf::Writer;
@@ -20,7 +22,7 @@ pub enum GetBlockError {
     #[error("it is not a getBlock answer")]
     Json(#[from] serde_json::Error),
     #[error("it holds an RPC error, not a block: {0}")]
-    Rpc(String),
+    Rpc(serde_json::Value),
     #[error("it is not a getBlock answer: `{0}` is missing or null")]
     Missing(&'static str),
     #[error("it lacks whole transactions: fetch it with \"transactionDetails\": \"full\"")]
@@ -50,10 +52,10 @@ struct Answer<'a> {
 }
 
 /// Reads a block whose slot is one of `slots`.
-pub(super) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> {
+pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> {
     let mut answer: Answer<'_> = serde_json::from_str(text)?;
     if let Some(error) = answer.error {
-        return Err(GetBlockError::Rpc(error.to_string()));
+        return Err(GetBlockError::Rpc(error));
     }
     let block = answer.result.take().map_or(answer, |block| *block);
     let hash = block.blockhash.ok_or(GetBlockError::Missing("blockhash"))?;
@@ -94,7 +96,12 @@ pub(super) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> 
         transaction_count: entries.len() as u32,
         rewards: block.rewards.unwrap_or_default(),
     };
-    Ok(Block { header: Arc::new(header), transactions })
+    let votes = Some((entries.len() - transactions.len()) as u32);
+    Ok(Block {
+        header: Arc::new(header),
+        transactions,
+        omitted: Omitted { votes, ..Omitted::default() },
+    })
 }
 
 /// Wraps the JSON of a transaction that cannot be converted, so that it is stored and flagged.

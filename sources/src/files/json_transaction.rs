@@ -173,6 +173,9 @@ struct Accounts<'a> {
 /// The bytes of a `SubscribeUpdateTransactionInfo`.
 pub(super) fn convert(text: &str) -> Result<Vec<u8>, ConvertError> {
     let entry: Entry<'_> = serde_json::from_str(text)?;
+    if entry.version.as_u64() > Some(1) {
+        return Err(Invalid("a version above 1"));
+    }
     let transaction = entry.transaction.get();
     let (signed, accounts) = if transaction.starts_with('{') {
         from_json(serde_json::from_str(transaction)?, &entry.version)?

@@ -3,16 +3,16 @@
 //! A file that cannot be read is reported and the rest go on. Its slots show as a gap.
 
 mod capture;
-mod get_block;
+pub(crate) mod get_block;
 mod json_transaction;
 mod parsed;
 mod protobuf;
 mod wire;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 use slotflow_chain::{Block, Slot};
@@ -20,13 +20,13 @@ use tokio::sync::mpsc;
 
 pub use self::capture::updates;
 pub use self::get_block::GetBlockError;
-use crate::ingest::{Outlet, Stopped};
+use crate::outlet::{Outlet, Stopped};
 use crate::{Message, SourceState};
 
 const EXTENSIONS: [&str; 4] = [".json", ".json.gz", ".geyser", ".geyser.gz"];
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// The most JSON for one block. The largest on mainnet are under a fifth of this.
-const LARGEST_BLOCK: u64 = 1 << 30;
+pub(crate) const LARGEST_BLOCK: u64 = 1 << 30;
 
 /// A file that cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -85,7 +85,10 @@ fn name_of(path: &Path) -> String {
 }
 
 fn numbers_in_name(path: &Path) -> Vec<Slot> {
-    name_of(path).split(|c: char| !c.is_ascii_digit()).filter_map(|run| run.parse().ok()).collect()
+    let name = name_of(path);
+    let numbers: BTreeSet<Slot> =
+        name.split(|c: char| !c.is_ascii_digit()).filter_map(|run| run.parse().ok()).collect();
+    numbers.into_iter().collect()
 }
 
 /// Opens a file for reading, through gzip if it is gzipped.
@@ -99,7 +102,7 @@ pub fn open(path: &Path) -> io::Result<Box<dyn BufRead + Send>> {
 }
 
 /// Gives `take` each block of a file, for as long as it returns true.
-pub fn read(path: &Path, mut take: impl FnMut(Arc<Block>) -> bool) -> Result<(), FileError> {
+pub fn read(path: &Path, mut take: impl FnMut(Block) -> bool) -> Result<(), FileError> {
     let mut read = || {
         let reader = open(path)?;
         if name_of(path).contains(".geyser") {
@@ -110,10 +113,24 @@ pub fn read(path: &Path, mut take: impl FnMut(Arc<Block>) -> bool) -> Result<(),
             return Err(Cause::TooLarge);
         }
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        take(Arc::new(get_block::parse(&text, &numbers_in_name(path))?));
+        take(get_block::parse(&text, &numbers_in_name(path))?);
         Ok(())
     };
     read().map_err(|cause| FileError { path: path.to_owned(), cause })
+}
+
+/// Reads the first block.
+pub(crate) fn check(paths: &[PathBuf]) -> Result<String, FileError> {
+    let mut first = 0;
+    let note = |block: Block| {
+        first = block.slot();
+        false
+    };
+    paths.first().map_or(Ok(()), |path| read(path, note))?;
+    Ok(format!(
+        "{} to read, from slot {first}",
+        if paths.len() == 1 { "1 file".into() } else { format!("{} files", paths.len()) }
+    ))
 }
 
 pub(crate) async fn run(paths: Vec<PathBuf>, outlet: &Outlet) -> Result<(), Stopped> {

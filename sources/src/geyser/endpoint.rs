@@ -1,6 +1,5 @@
 //! How to reach a Geyser endpoint: TLS, tokens, compression and limits.
 
-use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,11 +11,12 @@ use tonic::codec::CompressionEncoding;
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 use tonic::transport::{ClientTlsConfig, Endpoint};
 use tonic::{Extensions, Request, Streaming};
-use yellowstone_grpc_client::{GeyserGrpcBuilder, GeyserGrpcBuilderError, GeyserGrpcClient};
+use yellowstone_grpc_client::{GeyserGrpcBuilder, GeyserGrpcClient};
 use yellowstone_grpc_proto::prelude::SubscribeReplayInfoRequest;
 
 use super::Break;
 use super::codec::BytesCodec;
+use crate::secrets::Secrets;
 
 pub(crate) const SUBSCRIBE: &str = "/geyser.Geyser/Subscribe";
 /// A block meta at the start of an epoch lists a reward for every stake account.
@@ -34,19 +34,16 @@ pub enum EndpointError {
     #[error("{0} has a character that cannot be sent in a header")]
     Token(&'static str),
     #[error("cannot set up TLS")]
-    Tls(#[source] GeyserGrpcBuilderError),
+    Tls(#[source] Box<dyn std::error::Error + Send + Sync>),
 }
 
 /// A Geyser endpoint.
 pub struct GeyserSource {
     endpoint: Endpoint,
     tokens: MetadataMap,
-}
-
-impl fmt::Debug for GeyserSource {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("GeyserSource")
-    }
+    pub(crate) secrets: Secrets,
+    /// Connect only while no other Geyser source is delivering.
+    pub standby: bool,
 }
 
 impl GeyserSource {
@@ -62,7 +59,7 @@ impl GeyserSource {
             Some("http") => builder,
             Some("https") => builder
                 .tls_config(ClientTlsConfig::new().with_native_roots())
-                .map_err(EndpointError::Tls)?,
+                .map_err(|error| EndpointError::Tls(error.into()))?,
             _ => return Err(EndpointError::Url),
         };
         let GeyserGrpcBuilder { endpoint, .. } = builder
@@ -80,7 +77,8 @@ impl GeyserSource {
             value.set_sensitive(true);
             tokens.insert(header, value);
         }
-        Ok(Self { endpoint, tokens })
+        let secrets = Secrets::new(endpoint.uri(), x_token.into_iter().chain(x_access_token));
+        Ok(Self { endpoint, tokens, secrets, standby: false })
     }
 
     /// Opens the stream. The client crate would decode every update, so this goes through tonic.
@@ -95,7 +93,7 @@ impl GeyserSource {
         grpc.ready().await?;
         let request = self.request(ReceiverStream::new(requests));
         let response = grpc.streaming(request, PathAndQuery::from_static(SUBSCRIBE), BytesCodec);
-        Ok(response.await.map_err(Break::Status)?.into_inner())
+        Ok(response.await?.into_inner())
     }
 
     /// The oldest slot that the server can replay, if it will say.

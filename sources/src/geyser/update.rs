@@ -8,7 +8,8 @@ use slotflow_chain::protobuf::{Corrupt, Fields, Value};
 use slotflow_chain::{BlockHeader, RawTransaction, Reward, RewardKind, Slot};
 use yellowstone_grpc_proto::prelude as proto;
 
-use crate::{Message, Notice};
+use super::request::TAKEN;
+use crate::{Message, Notice, Role};
 
 /// What an update means to us.
 #[derive(Debug, PartialEq, Eq)]
@@ -36,18 +37,38 @@ pub enum UpdateError {
 impl Update {
     /// Reads the bytes of a `SubscribeUpdate`.
     pub fn decode(update: &Bytes) -> Result<Self, UpdateError> {
-        let mut fields = Fields(update);
+        let (mut fields, mut body, mut is_taken) = (Fields(update), None, false);
         while let Some(field) = fields.read()? {
-            return Ok(match field {
-                (4, Value::Bytes(body)) => Self::Message(transaction(update, body)?),
-                (7, Value::Bytes(body)) => Self::Message(block_meta(body)?),
-                (3, Value::Bytes(body)) => status(body)?.map_or(Self::Other, Self::Message),
-                (6, _) => Self::Ping,
-                _ => continue,
-            });
+            match field {
+                (1, Value::Bytes(filter)) => is_taken |= filter == TAKEN.as_bytes(),
+                (number @ (3 | 4 | 6 | 7 | 10), Value::Bytes(bytes)) => {
+                    body = Some((number, bytes))
+                }
+                _ => {}
+            }
         }
-        Ok(Self::Other)
+        Ok(match body {
+            Some((4, body)) => Self::Message(transaction(update, body)?),
+            Some((10, body)) if !is_taken => Self::Message(omitted(body)?),
+            Some((7, body)) => Self::Message(block_meta(body)?),
+            Some((3, body)) => status(body)?.map_or(Self::Other, Self::Message),
+            Some((6, _)) => Self::Ping,
+            _ => Self::Other,
+        })
     }
+}
+
+/// The status of a transaction that will not itself be sent.
+fn omitted(body: &[u8]) -> Result<Message, UpdateError> {
+    let status = proto::SubscribeUpdateTransactionStatus::decode(body)?;
+    let proto::SubscribeUpdateTransactionStatus { slot, bank_id: bank, signature, .. } = status;
+    let fault = "a transaction index past 2^32";
+    let index = u32::try_from(status.index).map_err(|_| UpdateError::Invalid { slot, fault })?;
+    let bytes = proto::SubscribeUpdateTransactionInfo { signature, ..Default::default() }
+        .encode_to_vec()
+        .into();
+    let role = if status.is_vote { Role::Vote } else { Role::Omitted };
+    Ok(Message::Transaction { slot, bank, transaction: RawTransaction { index, bytes }, role })
 }
 
 fn transaction(update: &Bytes, body: &[u8]) -> Result<Message, UpdateError> {
@@ -72,7 +93,12 @@ fn transaction(update: &Bytes, body: &[u8]) -> Result<Message, UpdateError> {
     }
     let index = u32::try_from(index).map_err(|_| invalid("a transaction index past 2^32"))?;
     let transaction = RawTransaction { index, bytes: update.slice_ref(info) };
-    Ok(Message::Transaction { slot, bank, transaction, is_vote })
+    Ok(Message::Transaction {
+        slot,
+        bank,
+        transaction,
+        role: if is_vote { Role::Vote } else { Role::Content },
+    })
 }
 
 fn block_meta(body: &[u8]) -> Result<Message, UpdateError> {

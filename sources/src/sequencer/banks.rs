@@ -3,15 +3,19 @@
 //! A bank is whole when it has its block meta and every index below the meta's count. The two can
 //! come in any order. Servers without bank ids give every bank the id 0, and there a second bank
 //! in a slot shows itself by a notice, or by contradicting the first.
+//!
+//! A connection that leaves transactions out has nothing to count. There a bank is whole if the
+//! connection was open before it began, and it has ended. Servers with bank ids send the meta
+//! last. On older ones the meta can overtake, so the bank must also be confirmed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use slotflow_chain::{Block, BlockHeader, RawTransaction, Slot};
+use slotflow_chain::{Block, BlockHeader, Filter, Omitted, RawTransaction, Slot};
 
-use super::{Fingerprint, Ticks};
-use crate::Notice;
+use super::{Fault, Fingerprint, Ticks};
+use crate::{Notice, Role, Sealing};
 
 /// A bank that has been silent for this long is forgotten.
 const LIFETIME: Ticks = 600;
@@ -20,9 +24,16 @@ const MOST_SLOTS: usize = 512;
 /// Past this many banks in a slot the oldest is forgotten.
 const MOST_BANKS: usize = 8;
 
+/// How many of a connection's latest block metas are remembered.
+const MOST_HEADERS: usize = 32;
+
 #[derive(Default)]
 pub(super) struct Bank {
     id: u64,
+    sealing: Sealing,
+    /// The connection was open before the bank began.
+    watched: bool,
+    votes: u32,
     /// How many banks this connection had in the slot before it.
     pub(super) ordinal: usize,
     pub(super) header: Option<Arc<BlockHeader>>,
@@ -33,7 +44,7 @@ pub(super) struct Bank {
     /// One past the highest index.
     end: u64,
     /// Transactions that came twice. If another bank with this id follows, they were its first.
-    repeats: HashMap<u32, (Fingerprint, Option<RawTransaction>)>,
+    repeats: HashMap<u32, (Fingerprint, RawTransaction, Role)>,
     sealed: bool,
     /// The validator has moved on, and more under this id is another bank.
     ended: bool,
@@ -41,36 +52,45 @@ pub(super) struct Bank {
 }
 
 impl Bank {
-    /// Records a transaction. A vote is counted and not kept.
+    /// Records a transaction, and keeps it if it is content.
     pub(super) fn add(
         &mut self,
-        index: u32,
         fingerprint: Fingerprint,
-        kept: Option<RawTransaction>,
+        transaction: RawTransaction,
+        role: Role,
     ) {
+        let index = transaction.index;
         if self.fingerprints.insert(index, fingerprint).is_none() {
-            self.transactions.extend(kept);
+            self.transactions.extend((role == Role::Content).then_some(transaction));
+            self.votes += u32::from(role == Role::Vote);
             self.end = self.end.max(u64::from(index) + 1);
         } else if self.id == 0 {
-            self.repeats.insert(index, (fingerprint, kept));
+            self.repeats.insert(index, (fingerprint, transaction, role));
         }
     }
 
     /// Whether it is whole and not yet sealed.
     pub(super) fn is_ready(&self) -> bool {
-        self.header.as_ref().is_some_and(|header| {
-            let count = u64::from(header.transaction_count);
-            !self.sealed && self.end == count && self.fingerprints.len() as u64 == count
-        })
+        let Some(header) = self.header.as_ref().filter(|_| !self.sealed) else { return false };
+        let count = u64::from(header.transaction_count);
+        let is_counted = self.end == count && self.fingerprints.len() as u64 == count;
+        let has_ended = self.id != 0 || self.notice.is_some();
+        is_counted
+            || (self.sealing == Sealing::ByOrder && self.watched && has_ended && self.end <= count)
     }
 
     /// The block, the first time that this is called after it is whole.
-    pub(super) fn seal(&mut self) -> Option<Block> {
+    pub(super) fn seal(&mut self, filter: &Arc<Filter>) -> Option<Block> {
         let header = self.header.clone().filter(|_| self.is_ready())?;
         self.sealed = true;
         let mut transactions = std::mem::take(&mut self.transactions);
         transactions.sort_unstable_by_key(|transaction| transaction.index);
-        Some(Block { header, transactions })
+        let votes = (self.sealing == Sealing::ByCount).then_some(self.votes);
+        Some(Block {
+            header,
+            transactions,
+            omitted: Omitted { votes, filter: filter.clone(), already_stored: false },
+        })
     }
 
     fn admits(&self, index: u32, fingerprint: Fingerprint) -> bool {
@@ -83,6 +103,9 @@ struct SlotBanks {
     banks: Vec<Bank>,
     /// A notice that came before anything else of its bank.
     early: Option<(Option<u64>, Notice)>,
+    /// The ids of the banks that the connection saw created.
+    created: Vec<u64>,
+    sealing: Sealing,
 }
 
 impl SlotBanks {
@@ -94,9 +117,11 @@ impl SlotBanks {
             let early = self.early.take_if(|(bank, _)| bank.is_none_or(|bank| bank == id));
             let mut bank =
                 Bank { id, ordinal, notice: early.map(|early| early.1), ..Bank::default() };
+            bank.sealing = self.sealing;
+            bank.watched = self.created.extract_if(.., |created| *created == id).count() > 0;
             let repeats = newest.map(|at| std::mem::take(&mut self.banks[at].repeats));
-            for (index, (fingerprint, kept)) in repeats.unwrap_or_default() {
-                bank.add(index, fingerprint, kept);
+            for (fingerprint, transaction, role) in repeats.unwrap_or_default().into_values() {
+                bank.add(fingerprint, transaction, role);
             }
             if self.banks.len() == MOST_BANKS {
                 self.banks.remove(0);
@@ -113,9 +138,65 @@ impl SlotBanks {
 #[derive(Default)]
 pub(super) struct Connection {
     slots: BTreeMap<Slot, SlotBanks>,
+    sealing: Sealing,
+    /// Its latest block metas, each with whether it is on a dead fork.
+    headers: VecDeque<(Arc<BlockHeader>, bool)>,
+    /// When the latest of them came.
+    heard: Ticks,
 }
 
 impl Connection {
+    pub(super) fn new(sealing: Sealing) -> Self {
+        Self { sealing, ..Self::default() }
+    }
+
+    /// Notes a block meta, even of a slot that is settled.
+    pub(super) fn follow(
+        &mut self,
+        header: &Arc<BlockHeader>,
+        is_dead: impl Fn(&BlockHeader) -> bool,
+        now: Ticks,
+    ) {
+        let parent = self.headers.iter().find(|(known, _)| known.hash == header.parent_hash);
+        let dead = is_dead(header) || parent.is_some_and(|(parent, dead)| *dead || is_dead(parent));
+        if self.headers.len() == MOST_HEADERS {
+            self.headers.pop_front();
+        }
+        self.headers.push_back((header.clone(), dead));
+        self.heard = now;
+    }
+
+    /// Whether its last two blocks were on a dead fork. Every source has one now and then.
+    pub(super) fn is_astray(&self) -> bool {
+        self.headers.iter().rev().take(2).filter(|(_, dead)| *dead).count() == 2
+    }
+
+    /// Whether it is delivering the lasting chain, and its latest block is below `slot`.
+    pub(super) fn is_following_below(&self, slot: Slot, now: Ticks) -> bool {
+        self.headers.back().is_some_and(|(header, _)| header.slot < slot) && self.is_following(now)
+    }
+
+    /// The finalized banks that it watched from their start and never got all of, each once.
+    pub(super) fn short_blocks(&mut self, now: Ticks) -> impl Iterator<Item = Fault> {
+        let banks = self.slots.values_mut().flat_map(|slot| &mut slot.banks);
+        let overdue = banks.filter(move |bank| now - bank.touched > super::gate::PATIENCE);
+        overdue.filter(|bank| !bank.sealed && bank.notice == Some(Notice::Finalized)).filter_map(
+            |bank| {
+                let header = bank.header.as_ref().filter(|_| std::mem::take(&mut bank.watched))?;
+                Some(Fault::Short {
+                    slot: header.slot,
+                    got: bank.fingerprints.len(),
+                    of: header.transaction_count,
+                })
+            },
+        )
+    }
+
+    /// Whether it is delivering the lasting chain, as far as can be told.
+    pub(super) fn is_following(&self, now: Ticks) -> bool {
+        !self.headers.is_empty() && !self.is_astray() && now - self.heard <= super::gate::PATIENCE
+    }
+
     pub(super) fn bank_for_transaction(
         &mut self,
         slot: Slot,
@@ -135,7 +216,10 @@ impl Connection {
     ) -> &mut Bank {
         let same_block =
             |bank: &Bank| bank.header.as_ref().is_none_or(|known| known.hash == header.hash);
+        // A bank begins after its parent ends.
+        let saw_parent = self.headers.iter().any(|(known, _)| known.hash == header.parent_hash);
         let bank = self.slot(header.slot).bank(id, now, same_block);
+        bank.watched |= saw_parent;
         bank.header = Some(header.clone());
         bank
     }
@@ -147,7 +231,7 @@ impl Connection {
         id: Option<u64>,
         notice: Notice,
     ) -> Option<&mut Bank> {
-        let SlotBanks { banks, early } = self.slot(slot);
+        let SlotBanks { banks, early, .. } = self.slot(slot);
         let Some(bank) = banks.iter_mut().rfind(|bank| id.is_none_or(|id| id == bank.id)) else {
             *early = (*early).max(Some((id, notice)));
             return None;
@@ -159,7 +243,10 @@ impl Connection {
     pub(super) fn created(&mut self, slot: Slot, id: Option<u64>) {
         // The notice can trail its bank's first transactions, so it ends only a finished bank.
         let is_over = |bank: &&mut Bank| id.unwrap_or(0) == 0 && bank.sealed;
-        self.slot(slot).banks.iter_mut().filter(is_over).for_each(|bank| bank.ended = true);
+        let SlotBanks { banks, created, .. } = self.slot(slot);
+        banks.iter_mut().filter(is_over).for_each(|bank| bank.ended = true);
+        created.truncate(MOST_BANKS);
+        created.push(id.unwrap_or(0));
     }
 
     pub(super) fn dead(&mut self, slot: Slot) {
@@ -169,9 +256,9 @@ impl Connection {
     }
 
     pub(super) fn prune(&mut self, is_settled: impl Fn(Slot) -> bool, now: Ticks) {
-        self.slots.retain(|&slot, SlotBanks { banks, early }| {
+        self.slots.retain(|&slot, SlotBanks { banks, early, created, .. }| {
             banks.retain(|bank| now - bank.touched < LIFETIME);
-            !is_settled(slot) && (early.is_some() || !banks.is_empty())
+            !is_settled(slot) && (early.is_some() || !banks.is_empty() || !created.is_empty())
         });
     }
 
@@ -179,6 +266,8 @@ impl Connection {
         if self.slots.len() > MOST_SLOTS {
             self.slots.pop_first();
         }
-        self.slots.entry(slot).or_default()
+        self.slots
+            .entry(slot)
+            .or_insert_with(|| SlotBanks { sealing: self.sealing, ..SlotBanks::default() })
     }
 }

@@ -8,13 +8,13 @@
 //! A proven block whose parent is missing waits a little for it and is then applied anyway. The
 //! slots that it leaves out are a gap, which a late block can still fill.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use slotflow_chain::{Block, BlockHash, BlockHeader, ChainEvent, Heads, Slot, SlotSet};
+use slotflow_chain::{Block, BlockHash, BlockHeader, ChainEvent, Extent, Heads, Slot};
 
-use super::{Assume, Ticks};
+use super::{Assume, Fault, Ticks};
 use crate::Notice;
 
 /// How long a proven block waits for a missing ancestor.
@@ -26,6 +26,9 @@ const MOST_BLOCKS: usize = 1024;
 /// With more blocks than this waiting, nothing waits for a missing ancestor.
 const MOST_WAITING: usize = 256;
 
+/// How many finalized blocks are remembered, to tell whether a source is on their fork.
+const MOST_ROOTS: usize = 64;
+
 struct Known {
     header: Arc<BlockHeader>,
     whole: Option<Arc<Block>>,
@@ -35,9 +38,11 @@ struct Known {
 
 pub(super) struct Forks {
     /// The slots that are finalized, as blocks or as proven skips.
-    covered: SlotSet,
-    /// The hash of the highest finalized block, unless that was before this run.
+    extent: Extent,
+    /// The hash of the highest of them.
     root_hash: Option<BlockHash>,
+    /// The latest blocks that were finalized in this run, lowest first.
+    roots: VecDeque<Arc<BlockHeader>>,
     known: BTreeMap<Slot, Vec<Known>>,
     /// The blocks that are confirmed, and when that was learned.
     proven: BTreeMap<Slot, (BlockHash, Ticks)>,
@@ -49,11 +54,12 @@ pub(super) struct Forks {
 }
 
 impl Forks {
-    pub(super) fn new(covered: SlotSet) -> Self {
+    pub(super) fn new(extent: Extent, root_hash: Option<BlockHash>) -> Self {
         Self {
-            finalized_to: covered.last(),
-            covered,
-            root_hash: None,
+            finalized_to: extent.last(),
+            extent,
+            root_hash,
+            roots: VecDeque::new(),
             known: BTreeMap::new(),
             proven: BTreeMap::new(),
             applied: Vec::new(),
@@ -62,17 +68,53 @@ impl Forks {
     }
 
     pub(super) fn covers(&self, slot: Slot) -> bool {
-        self.covered.contains(slot)
+        self.extent.covered().contains(slot)
     }
 
     pub(super) fn heads(&self) -> Heads {
-        Heads::new(&self.covered, self.confirmed, self.applied.iter().map(|block| block.slot()))
+        Heads::new(&self.extent, self.confirmed, self.applied.iter().map(|block| block.slot()))
+    }
+
+    /// Why a finalized block cannot be on the chain that history holds.
+    pub(super) fn conflict(&self, header: &BlockHeader) -> Option<Fault> {
+        let BlockHeader { slot, parent_slot, .. } = *header;
+        let is_foreign = self.extent.last() == Some(parent_slot)
+            && self.root_hash.as_ref().is_some_and(|hash| *hash != header.parent_hash);
+        let skips_history = self.extent.covered().overlaps(header.covers());
+        (is_foreign || skips_history).then_some(Fault::OtherChain { slot })
+    }
+
+    pub(super) fn ask_from(&mut self, first: Slot) {
+        self.extent.ask_from(first);
+    }
+
+    /// The slots that the lowest proven block above the chain is waiting for.
+    pub(super) fn hole(&self) -> Option<(Slot, Slot)> {
+        let next = self.after_confirmed()?;
+        let mut proven =
+            self.proven.range(next..).filter_map(|(&slot, (hash, _))| self.find(slot, hash));
+        let parent = proven.find(|known| known.whole.is_some())?.header.parent_slot;
+        (next <= parent).then_some((next, parent))
+    }
+
+    /// Whether this block is known not to be on the lasting chain.
+    pub(super) fn is_dead(&self, header: &BlockHeader) -> bool {
+        let contradicts = |root: &Arc<BlockHeader>| {
+            let overlaps =
+                root.covers().start() <= &header.slot && header.covers().start() <= &root.slot;
+            (overlaps && root.hash != header.hash)
+                || (root.slot == header.parent_slot && root.hash != header.parent_hash)
+        };
+        self.is_disproven(header) || self.roots.iter().any(contradicts)
     }
 
     pub(super) fn resume_slot(&self) -> Option<Slot> {
-        let settled = self.applied[..self.confirmed].last().map(|block| block.slot());
-        let next = settled.or(self.covered.last()).map(|slot| slot.saturating_add(1));
-        next.or(self.known.keys().next().copied())
+        self.after_confirmed().or(self.known.keys().next().copied())
+    }
+
+    fn after_confirmed(&self) -> Option<Slot> {
+        let confirmed = self.applied[..self.confirmed].last().map(|block| block.slot());
+        confirmed.or(self.extent.last()).map(|slot| slot.saturating_add(1))
     }
 
     /// Takes what one bank knows of its block.
@@ -93,14 +135,6 @@ impl Forks {
     /// Takes a block from a source that gives only finalized blocks, and so has no more to wait for.
     pub(super) fn finalized_block(&mut self, block: Arc<Block>, now: Ticks) {
         let header = block.header.clone();
-        if self.covered.overlaps(header.covers()) {
-            let (slot, parent) = (header.slot, header.parent_slot);
-            return tracing::error!(
-                slot,
-                parent,
-                "block refused: it skips a slot that history holds"
-            );
-        }
         let known = self.entry(&header, now);
         (known.whole, known.deadline) = (Some(block), now);
         self.prove(&header, true, now);
@@ -113,8 +147,12 @@ impl Forks {
         }
     }
 
-    pub(super) fn assume_finalized(&mut self, which: Assume, now: Ticks) {
+    pub(super) fn stop_waiting(&mut self, now: Ticks) {
         self.known.values_mut().flatten().for_each(|known| known.deadline = now);
+    }
+
+    pub(super) fn assume_finalized(&mut self, which: Assume, now: Ticks) {
+        self.stop_waiting(now);
         let Assume::Buried(depth) = which else {
             self.finalized_to = self.finalized_to.max(self.proven.keys().next_back().copied());
             return;
@@ -159,8 +197,24 @@ impl Forks {
         while self.confirmed > 0 && Some(self.applied[0].slot()) <= self.finalized_to {
             let block = self.applied.remove(0);
             self.confirmed -= 1;
+            if self.roots.len() == MOST_ROOTS {
+                self.roots.pop_front();
+            }
+            self.roots.push_back(block.header.clone());
             self.root_hash = Some(block.header.hash.clone());
-            self.covered.insert(block.header.covers());
+            if let Some(first) = self
+                .extent
+                .last()
+                .map(|last| last + 1)
+                .filter(|&first| first <= block.header.parent_slot)
+            {
+                tracing::warn!(
+                    first,
+                    last = block.header.parent_slot,
+                    "no source has delivered these slots, so they are a gap"
+                );
+            }
+            self.extent.insert(block.header.covers());
             events.push(ChainEvent::Finalize(block));
         }
         self.backfill(events);
@@ -216,7 +270,7 @@ impl Forks {
 
     fn best_chain(&self, now: Ticks) -> Vec<Arc<Block>> {
         let above = |tip: Option<Slot>| (tip.map_or(Unbounded, Excluded), Unbounded);
-        let (mut chain, mut tip) = (Vec::new(), self.covered.last());
+        let (mut chain, mut tip) = (Vec::new(), self.extent.last());
         for (&slot, (hash, _)) in self.proven.range(above(tip)) {
             let Some(Known { whole: Some(block), deadline, .. }) = self.find(slot, hash) else {
                 continue;
@@ -262,21 +316,22 @@ impl Forks {
     }
 
     fn backfill(&mut self, events: &mut Vec<ChainEvent>) {
-        let Some(root) = self.covered.last() else { return };
-        for (&slot, (hash, _)) in self.proven.range(..root) {
+        let Some(root) = self.extent.last() else { return };
+        for (&slot, (hash, _)) in self.proven.range(..=root) {
             if let Some(block) = self.find(slot, hash).and_then(|known| known.whole.clone())
-                && !self.covered.overlaps(block.header.covers())
+                && !self.extent.covered().overlaps(block.header.covers())
             {
-                self.covered.insert(block.header.covers());
+                self.extent.insert(block.header.covers());
                 events.push(ChainEvent::Backfill(block));
             }
         }
     }
 
     fn prune(&mut self, now: Ticks) {
-        let root = self.covered.last();
+        let root = self.extent.last();
         let is_wanted = |slot: Slot, since: Ticks| {
-            Some(slot) > root || (!self.covered.contains(slot) && now < since + GAP_LIFETIME)
+            Some(slot) > root
+                || (!self.extent.covered().contains(slot) && now < since + GAP_LIFETIME)
         };
         self.known
             .retain(|&slot, rivals| rivals.iter().any(|known| is_wanted(slot, known.deadline)));

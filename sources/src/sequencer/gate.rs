@@ -3,6 +3,9 @@
 //! The lowest open slot streams at once. Later slots are held until it is complete, dies, is
 //! skipped by a confirmed block, or has been silent for too long. What would break the order, a
 //! late lower slot or a second bank, is dropped and counted. The exact view still has it.
+//!
+//! Streaming a slot gives up those below it, so one that leaves some out is held while they may
+//! yet come from another source, and one that is very far ahead is held until its meta arrives.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -20,6 +23,9 @@ const MOST_OPEN: usize = 64;
 /// How many closed slots are remembered, to tell a late transaction from a duplicate.
 const MOST_CLOSED: usize = 16;
 
+/// A slot this far above the last is more likely a fault than the chain.
+const IMPLAUSIBLE_JUMP: Slot = 10_000;
+
 /// Where and when something arrived.
 #[derive(Clone, Copy)]
 pub(super) struct Arrival {
@@ -28,6 +34,8 @@ pub(super) struct Arrival {
     pub(super) bank: usize,
     pub(super) slot: Slot,
     pub(super) now: Ticks,
+    /// Another source is on the lasting chain, and has not got to the slot before this one.
+    pub(super) is_ahead: bool,
 }
 
 #[derive(Default)]
@@ -38,6 +46,8 @@ struct Lane {
     held: Vec<(RawTransaction, SourceId)>,
     header: Option<(Arc<BlockHeader>, SourceId)>,
     known_whole: bool,
+    /// Until when it waits for the slots that it would leave out.
+    yields_until: Ticks,
     touched: Ticks,
 }
 
@@ -48,6 +58,16 @@ impl Lane {
             self.banks.len() - 1
         });
         &mut self.banks[position].1
+    }
+
+    /// Whether it should wait for lower slots, though none is open.
+    fn yields(&self, slot: Slot, floor: Slot, now: Ticks) -> bool {
+        let lowest_covered =
+            self.header.as_ref().map_or(slot, |(header, _)| *header.covers().start());
+        let is_stray = self.header.is_none() && slot - floor > IMPLAUSIBLE_JUMP;
+        floor > 0
+            && lowest_covered > floor
+            && (is_stray || (self.banks.len() < 2 && now < self.yields_until))
     }
 
     fn is_complete(&self) -> bool {
@@ -65,7 +85,7 @@ pub(super) struct Gate {
 }
 
 impl Gate {
-    /// Takes a transaction, which is `None` for a vote.
+    /// Takes a transaction, which is `None` if it is only to be counted.
     pub(super) fn transaction(
         &mut self,
         arrival: Arrival,
@@ -87,7 +107,7 @@ impl Gate {
             return;
         }
         let is_lowest = self.open.keys().next().is_none_or(|&lowest| slot <= lowest);
-        let lane = self.lane(slot, now);
+        let (floor, lane) = (self.floor, self.lane(arrival));
         if *lane.bank_of(arrival) != Some(arrival.bank) {
             return drop_as("second_bank");
         }
@@ -100,15 +120,16 @@ impl Gate {
             }
         };
         lane.touched = now;
-        let is_complete = lane.is_complete();
+        let is_streaming = is_lowest && lane.held.is_empty() && !lane.yields(slot, floor, now);
+        let may_advance = lane.is_complete() || (is_lowest && !is_streaming);
         match transaction.cloned() {
-            Some(transaction) if is_lowest => {
+            Some(transaction) if is_streaming => {
                 self.floor = slot;
                 events.push(ChainEvent::Seen { slot, transaction, source });
             }
             held => lane.held.extend(held.map(|transaction| (transaction, source))),
         }
-        if is_complete || self.open.len() > MOST_OPEN {
+        if may_advance || self.open.len() > MOST_OPEN {
             self.advance(now, events);
         }
     }
@@ -122,35 +143,34 @@ impl Gate {
         if arrival.slot < self.floor {
             return;
         }
-        let lane = self.lane(arrival.slot, arrival.now);
+        let lane = self.lane(arrival);
         if *lane.bank_of(arrival) == Some(arrival.bank) && lane.header.is_none() {
             (lane.header, lane.touched) = (Some((header, arrival.source)), arrival.now);
         }
         self.advance(arrival.now, events);
     }
 
+    /// Takes a whole block, of which any part may have been passed on already.
     pub(super) fn whole_block(
         &mut self,
-        source: SourceId,
+        arrival: Arrival,
         block: &Block,
-        now: Ticks,
         events: &mut Vec<ChainEvent>,
     ) {
-        let arrival = Arrival { source, bank: 0, slot: block.slot(), now };
-        if arrival.slot < self.floor {
-            return;
-        }
         for transaction in &block.transactions {
-            self.transaction(
-                arrival,
-                transaction.index,
-                fingerprint(transaction),
-                Some(transaction),
-                events,
-            );
+            if arrival.slot >= self.floor {
+                self.transaction(
+                    arrival,
+                    transaction.index,
+                    fingerprint(transaction),
+                    Some(transaction),
+                    events,
+                );
+            }
         }
         if arrival.slot >= self.floor {
-            self.lane(arrival.slot, now).known_whole = true;
+            let lane = self.lane(arrival);
+            lane.known_whole |= *lane.bank_of(arrival) == Some(arrival.bank);
             self.header(arrival, block.header.clone(), events);
         }
     }
@@ -198,6 +218,9 @@ impl Gate {
         while let (waiting, Some(mut entry)) = (self.open.len(), self.open.first_entry()) {
             let slot = *entry.key();
             let lane = entry.get_mut();
+            if waiting <= MOST_OPEN && lane.yields(slot, self.floor, now) {
+                return;
+            }
             for (transaction, source) in lane.held.drain(..) {
                 self.floor = slot;
                 events.push(ChainEvent::Seen { slot, transaction, source });
@@ -212,12 +235,13 @@ impl Gate {
         }
     }
 
-    fn lane(&mut self, slot: Slot, now: Ticks) -> &mut Lane {
+    fn lane(&mut self, Arrival { slot, now, is_ahead, .. }: Arrival) -> &mut Lane {
         // Silence counts from when it first keeps another slot waiting: the whole feed may have paused.
         if self.open.len() == 1 && !self.open.contains_key(&slot) {
             self.open.values_mut().for_each(|alone| alone.touched = now);
         }
-        self.open.entry(slot).or_default()
+        let yields_until = if is_ahead { now + PATIENCE } else { 0 };
+        self.open.entry(slot).or_insert_with(|| Lane { yields_until, ..Lane::default() })
     }
 
     fn abandon(&mut self, slot: Slot) {

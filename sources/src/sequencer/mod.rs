@@ -19,12 +19,12 @@ use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use slotflow_chain::transaction::signature_of;
-use slotflow_chain::{ChainEvent, Heads, RawTransaction, Slot, SlotSet, SourceId};
+use slotflow_chain::{Block, ChainEvent, Coverage, Filter, Heads, RawTransaction, Slot, SourceId};
 
 use self::banks::Connection;
 use self::forks::Forks;
-use self::gate::Gate;
-use crate::{Message, Notice};
+use self::gate::{Arrival, Gate};
+use crate::{Message, Notice, Role};
 
 /// How often [`Sequencer::tick`] is to be called.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -37,6 +37,20 @@ type Fingerprint = u64;
 
 fn fingerprint(transaction: &RawTransaction) -> Fingerprint {
     FixedState::default().hash_one(signature_of(&transaction.bytes))
+}
+
+/// Something wrong with what a source sends.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Fault {
+    #[error(
+        "slot {slot} is finalized with {of} transactions and this source sent {got}: does it leave some out?"
+    )]
+    Short { slot: Slot, got: usize, of: u32 },
+    #[error(
+        "the block in slot {slot} contradicts history, and is left out: is it from another cluster?"
+    )]
+    OtherChain { slot: Slot },
 }
 
 /// Which blocks to take as finalized.
@@ -52,44 +66,81 @@ pub struct Sequencer {
     connections: Vec<Connection>,
     gate: Gate,
     forks: Forks,
+    filter: Arc<Filter>,
+    /// What history held at the start.
+    stored: Coverage,
+    faults: Vec<(SourceId, Fault)>,
     now: Ticks,
 }
 
 impl Sequencer {
-    /// A sequencer for `sources` sources, to follow a history that already accounts for `covered`.
-    pub fn new(sources: usize, covered: SlotSet) -> Self {
+    /// A sequencer for `sources` sources, to add what `filter` takes to a history that has `stored`.
+    pub fn new(sources: usize, filter: Arc<Filter>, stored: Coverage) -> Self {
         Self {
             connections: (0..sources).map(|_| Connection::default()).collect(),
             gate: Gate::default(),
-            forks: Forks::new(covered),
+            forks: Forks::new(stored.extent(&filter), stored.head_hash().cloned()),
+            filter,
+            stored,
+            faults: Vec::new(),
             now: 0,
         }
     }
 
     /// Takes one message, and appends the events that follow from it.
     pub fn push(&mut self, source: SourceId, message: Message, events: &mut Vec<ChainEvent>) {
+        let now = self.now;
+        if let Message::BlockMeta { header, .. } = &message {
+            self.connections[source].follow(header, |header| self.forks.is_dead(header), now);
+        }
         if message.slot().is_some_and(|slot| self.forks.covers(slot)) {
             return;
         }
-        let (connection, now) = (&mut self.connections[source], self.now);
-        let mut bank = match message {
-            Message::Connected => {
-                *connection = Connection::default();
+        // A source on a minority fork would take the early view's slots from those on the right one.
+        let is_heard = !self.connections[source].is_astray()
+            || !self.connections.iter().any(|other| other.is_following(now));
+        let previous = message.slot().unwrap_or(0).saturating_sub(1);
+        let mut others = self.connections.iter().enumerate().filter(|(other, _)| *other != source);
+        let is_ahead = others.any(|(_, other)| other.is_following_below(previous, now));
+        let connection = &mut self.connections[source];
+        let arrival = |slot: Slot, bank: usize| Arrival { source, bank, slot, now, is_ahead };
+        let bank = match message {
+            Message::Connected(sealing) => {
+                *connection = Connection::new(sealing);
                 return self.gate.forget(source);
             }
-            Message::Finalized(block) => {
-                self.gate.whole_block(source, &block, now, events);
-                self.forks.finalized_block(block, now);
+            Message::Begin(first) => {
+                self.forks.ask_from(first);
+                return events.push(ChainEvent::Begin(first));
+            }
+            Message::Finalized(mut block) => {
+                if let Some(conflict) = self.forks.conflict(&block.header) {
+                    return self.faults.push((source, conflict));
+                }
+                block.transactions.retain(|transaction| self.filter.takes(transaction));
+                block.omitted.filter = self.filter.clone();
+                self.gate.whole_block(arrival(block.slot(), 0), &block, events);
+                self.forks.finalized_block(without_stored(block, &self.stored), now);
                 return self.settle(events);
             }
-            Message::Transaction { slot, bank, transaction, is_vote } => {
-                let fingerprint = fingerprint(&transaction);
-                let index = transaction.index;
-                let kept = (!is_vote).then_some(transaction);
+            Message::Transaction { slot, bank, transaction, mut role } => {
+                // A provider may ignore the filter, and history must hold just what it says it does.
+                if role == Role::Content && !self.filter.takes(&transaction) {
+                    role = Role::Omitted;
+                }
+                let (index, fingerprint) = (transaction.index, fingerprint(&transaction));
                 let bank = connection.bank_for_transaction(slot, bank, index, fingerprint, now);
-                let arrival = gate::Arrival { source, bank: bank.ordinal, slot, now };
-                self.gate.transaction(arrival, index, fingerprint, kept.as_ref(), events);
-                bank.add(index, fingerprint, kept);
+                if is_heard {
+                    let content = (role == Role::Content).then_some(&transaction);
+                    self.gate.transaction(
+                        arrival(slot, bank.ordinal),
+                        index,
+                        fingerprint,
+                        content,
+                        events,
+                    );
+                }
+                bank.add(fingerprint, transaction, role);
                 if !bank.is_ready() {
                     return;
                 }
@@ -97,8 +148,9 @@ impl Sequencer {
             }
             Message::BlockMeta { bank, header } => {
                 let bank = connection.bank_for_header(bank, &header, now);
-                let arrival = gate::Arrival { source, bank: bank.ordinal, slot: header.slot, now };
-                self.gate.header(arrival, header, events);
+                if is_heard {
+                    self.gate.header(arrival(header.slot, bank.ordinal), header, events);
+                }
                 Some(bank)
             }
             Message::Status { slot, bank, notice: Notice::Created } => {
@@ -116,10 +168,24 @@ impl Sequencer {
                 bank
             }
         };
-        if let Some(bank) = &mut bank
+        if let Some(bank) = bank
             && let Some(header) = bank.header.clone()
         {
-            self.forks.learn(&header, bank.seal().map(Arc::new), bank.notice, now);
+            if bank.notice == Some(Notice::Finalized)
+                && let Some(conflict) = self.forks.conflict(&header)
+            {
+                return self.faults.push((source, conflict));
+            }
+            let whole = bank.seal(&self.filter);
+            if let Some(block) = whole.as_ref().filter(|_| is_heard && bank.ordinal == 0) {
+                self.gate.whole_block(arrival(header.slot, 0), block, events);
+            }
+            self.forks.learn(
+                &header,
+                whole.map(|block| without_stored(block, &self.stored)),
+                bank.notice,
+                now,
+            );
         }
         self.settle(events);
     }
@@ -129,9 +195,15 @@ impl Sequencer {
         self.now += 1;
         self.gate.advance(self.now, events);
         self.settle(events);
-        for connection in &mut self.connections {
+        for (source, connection) in self.connections.iter_mut().enumerate() {
             connection.prune(|slot| self.forks.covers(slot), self.now);
+            self.faults.extend(connection.short_blocks(self.now).map(|fault| (source, fault)));
         }
+    }
+
+    /// What has been found wrong with the sources since this was last called.
+    pub fn faults(&mut self) -> impl Iterator<Item = (SourceId, Fault)> {
+        self.faults.drain(..)
     }
 
     /// Stops waiting for anything that is late, because no more will come.
@@ -145,9 +217,20 @@ impl Sequencer {
         self.forks.heads()
     }
 
+    /// The slots that the exact view is waiting for, and will soon give up as a gap.
+    pub fn hole(&self) -> Option<(Slot, Slot)> {
+        self.forks.hole()
+    }
+
     /// The slot from which a new connection should ask for replay.
     pub fn resume_slot(&self) -> Option<Slot> {
         self.forks.resume_slot().or(self.gate.lowest_open())
+    }
+
+    /// Gives up on missing ancestors at once, because the input is a recording.
+    pub(crate) fn stop_waiting(&mut self, events: &mut Vec<ChainEvent>) {
+        self.forks.stop_waiting(self.now);
+        self.settle(events);
     }
 
     /// Finalizes blocks whose notices will never come, because the input is a recording.
@@ -166,4 +249,13 @@ impl Sequencer {
             }
         }
     }
+}
+
+/// Leaves out of a block what history already has of it, under narrower filters.
+fn without_stored(mut block: Block, stored: &Coverage) -> Arc<Block> {
+    for narrower in stored.filters_at(block.slot()) {
+        block.transactions.retain(|transaction| !narrower.takes(transaction));
+        block.omitted.already_stored = true;
+    }
+    Arc::new(block)
 }

@@ -1,7 +1,8 @@
-//! A Geyser endpoint over real gRPC, which sends its subscribers whatever it is given.
+//! A Geyser endpoint over real gRPC, which sends its subscribers whatever it is given, and on the
+//! same port a JSON-RPC endpoint for the finalized blocks among that.
 //!
-//! It has a real server's ways: zstd, pings, and replay of a limited window with the same
-//! refusals. It does not filter, and it waits for a slow subscriber rather than dropping it.
+//! It has a real server's ways: filters, zstd, pings, and replay of a limited window with the same
+//! refusals. It waits for a slow subscriber rather than dropping it.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -9,7 +10,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::StreamExt;
+use http::HeaderValue;
+use http::header::CONTENT_TYPE;
+use http_body_util::BodyExt;
 use prost::Message as _;
+use serde_json::Value;
 use slotflow_chain::Slot;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, mpsc, watch};
@@ -24,6 +29,8 @@ use tower::service_fn;
 use yellowstone_grpc_proto::prelude as proto;
 use yellowstone_grpc_proto::prelude::subscribe_update::UpdateOneof;
 
+use super::archive::Archive;
+use super::subscription;
 use crate::geyser::Update;
 use crate::geyser::codec::BytesCodec;
 use crate::geyser::endpoint::SUBSCRIBE;
@@ -32,6 +39,19 @@ const REPLAY_INFO: &str = "/geyser.Geyser/SubscribeReplayInfo";
 const QUEUED_UPDATES: usize = 1024;
 
 type Updates = futures::stream::BoxStream<'static, Result<Bytes, Status>>;
+
+/// The ways in which servers differ.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Behaviour {
+    /// How many slots it can replay. With 0, it refuses to.
+    pub replay_slots: Slot,
+    /// It goes live whatever is asked.
+    pub ignores_replay: bool,
+    /// It refuses a filter that names no account.
+    pub refuses_unfiltered: bool,
+    /// It compresses with zstd.
+    pub compresses: bool,
+}
 
 /// What one subscriber has sent.
 #[derive(Debug, Clone)]
@@ -45,6 +65,7 @@ pub struct Session {
 #[derive(Default)]
 struct Feed {
     subscribers: Vec<mpsc::Sender<Bytes>>,
+    archive: Archive,
     window: VecDeque<(Slot, Bytes)>,
 }
 
@@ -53,14 +74,19 @@ struct Feed {
 pub struct Endpoint {
     feed: Arc<Mutex<Feed>>,
     sessions: watch::Sender<Vec<Session>>,
-    replay_slots: Slot,
-    compressed: bool,
+    has_client: watch::Sender<bool>,
+    behaviour: Behaviour,
 }
 
 impl Endpoint {
-    /// An endpoint that can replay the last `replay_slots` slots, or none if that is 0.
-    pub fn new(replay_slots: Slot, compressed: bool) -> Self {
-        Self { feed: Arc::default(), sessions: watch::Sender::default(), replay_slots, compressed }
+    /// An endpoint with nothing published.
+    pub fn new(behaviour: Behaviour) -> Self {
+        Self {
+            feed: Arc::default(),
+            sessions: watch::Sender::default(),
+            has_client: watch::Sender::default(),
+            behaviour,
+        }
     }
 
     /// Serves until it is dropped.
@@ -74,6 +100,7 @@ impl Endpoint {
             async move { Ok::<_, Infallible>(endpoint.route(request).await) }
         });
         server
+            .accept_http1(true)
             .serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true)))
             .await
     }
@@ -89,10 +116,13 @@ impl Endpoint {
         if let Ok(Update::Message(message)) = Update::decode(&update)
             && let Some(slot) = message.slot()
         {
+            feed.archive.take(message);
             feed.window.push_back((slot, update.clone()));
             while feed
                 .window
-                .pop_front_if(|(oldest, _)| oldest.saturating_add(self.replay_slots) <= slot)
+                .pop_front_if(|(oldest, _)| {
+                    oldest.saturating_add(self.behaviour.replay_slots) <= slot
+                })
                 .is_some()
             {}
         }
@@ -116,6 +146,17 @@ impl Endpoint {
         drop(subscribers);
     }
 
+    /// The reply to a JSON-RPC request.
+    pub async fn answer(&self, request: &Value) -> Value {
+        self.has_client.send_replace(true);
+        self.feed.lock().await.archive.reply(request)
+    }
+
+    /// Waits for the first subscription or call.
+    pub async fn first_client(&self) {
+        _ = self.has_client.subscribe().wait_for(|has_client| *has_client).await;
+    }
+
     /// The subscriptions that have been accepted.
     pub fn sessions(&self) -> watch::Receiver<Vec<Session>> {
         self.sessions.subscribe()
@@ -123,7 +164,7 @@ impl Endpoint {
 
     async fn route(self, request: http::Request<Body>) -> http::Response<Body> {
         let mut grpc = tonic::server::Grpc::new(BytesCodec);
-        if self.compressed {
+        if self.behaviour.compresses {
             grpc = grpc.send_compressed(CompressionEncoding::Zstd);
         }
         match request.uri().path() {
@@ -131,7 +172,18 @@ impl Endpoint {
                 grpc.streaming(service_fn(|request| self.clone().subscribe(request)), request).await
             }
             REPLAY_INFO => grpc.unary(service_fn(|_| self.clone().replay_info()), request).await,
-            _ => Status::unimplemented("the simulator serves only subscriptions").into_http(),
+            path if path.starts_with("/geyser.") => {
+                Status::unimplemented("the simulator serves only subscriptions").into_http()
+            }
+            _ => {
+                let body = request.into_body().collect().await.unwrap_or_default().to_bytes();
+                let reply = self.answer(&serde_json::from_slice(&body).unwrap_or_default()).await;
+                let mut response = http::Response::new(Body::new(reply.to_string()));
+                response
+                    .headers_mut()
+                    .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                response
+            }
         }
     }
 
@@ -152,10 +204,14 @@ impl Endpoint {
             .boxed();
         let first = requests.next().await.ok_or_else(|| Status::invalid_argument("no request"))?;
 
+        if self.behaviour.refuses_unfiltered && subscription::is_unfiltered(&first) {
+            return Err(Status::invalid_argument("subscribing to all transactions is not allowed"));
+        }
         let mut feed = self.feed.lock().await;
-        let replayed: Vec<Bytes> = match (first.from_slot, feed.window.front()) {
+        let from_slot = first.from_slot.filter(|_| !self.behaviour.ignores_replay);
+        let replayed: Vec<Bytes> = match (from_slot, feed.window.front()) {
             (None, _) => Vec::new(),
-            (Some(_), _) if self.replay_slots == 0 => {
+            (Some(_), _) if self.behaviour.replay_slots == 0 => {
                 return Err(Status::internal("from_slot is not supported"));
             }
             (Some(from), Some(&(oldest, _))) if from < oldest => {
@@ -172,15 +228,19 @@ impl Endpoint {
         };
         let (sender, live) = mpsc::channel(QUEUED_UPDATES);
         feed.subscribers.push(sender);
+        self.has_client.send_replace(true);
         let (sessions, id) = (self.sessions.clone(), self.sessions.borrow().len());
-        sessions.send_modify(|sessions| sessions.push(Session { metadata, requests: vec![first] }));
+        sessions.send_modify(|sessions| {
+            sessions.push(Session { metadata, requests: vec![first.clone()] })
+        });
         tokio::spawn(async move {
             while let Some(request) = requests.next().await {
                 sessions.send_modify(|sessions| sessions[id].requests.push(request));
             }
         });
-        Ok(Response::new(
-            futures::stream::iter(replayed).chain(ReceiverStream::new(live)).map(Ok).boxed(),
-        ))
+        let updates = futures::stream::iter(replayed).chain(ReceiverStream::new(live));
+        let selected = updates
+            .flat_map(move |update| futures::stream::iter(subscription::select(&first, &update)));
+        Ok(Response::new(selected.map(Ok).boxed()))
     }
 }

@@ -1,10 +1,13 @@
-//! A simulated cluster: a seeded chain with forks, and a Geyser endpoint to serve it.
+//! A simulated cluster: a seeded chain with forks, and an endpoint to serve it.
 //!
 //! The same settings always give the same updates. Transactions arrive out of order, a sibling
 //! bank runs interleaved with the one that wins, and it dies with or without a notice.
 
+mod archive;
 mod builder;
 mod endpoint;
+mod get_block;
+mod subscription;
 mod traffic;
 
 use std::collections::VecDeque;
@@ -16,7 +19,7 @@ use slotflow_chain::{Slot, base58};
 use yellowstone_grpc_proto::prelude::subscribe_update::UpdateOneof;
 use yellowstone_grpc_proto::prelude::{self as proto, SlotStatus};
 
-pub use self::endpoint::{Endpoint, Session};
+pub use self::endpoint::{Behaviour, Endpoint, Session};
 use self::traffic::Traffic;
 
 /// Slots in a second, on today's chain.

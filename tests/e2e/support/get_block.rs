@@ -1,6 +1,5 @@
-//! Writes a simulated block as Solana's RPC would answer `getBlock`.
+//! Writes a simulated block as `getBlock` answers in the encodings that the simulator lacks.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use slotflow_sources::simulator::SimulatedBlock;
 use yellowstone_grpc_proto::prelude as proto;
@@ -11,7 +10,6 @@ use super::reference::Items;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Encoding {
     Json,
-    Base64,
     /// With the System transfers and the checked token transfers parsed.
     JsonParsed,
 }
@@ -104,62 +102,6 @@ fn entry(info: &proto::SubscribeUpdateTransactionInfo, encoding: Encoding) -> Va
         spelled["accountKeys"] = plain["accountKeys"].clone();
         spelled["header"] = json!({"numRequiredSignatures": 1, "numReadonlySignedAccounts": 0, "numReadonlyUnsignedAccounts": 0});
     }
-    entry["transaction"] = match encoding {
-        Encoding::Base64 => {
-            json!([BASE64_STANDARD.encode(wire(&signed.signatures[0], message)), "base64"])
-        }
-        _ => json!({"signatures": plain["signatures"], "message": spelled}),
-    };
+    entry["transaction"] = json!({"signatures": plain["signatures"], "message": spelled});
     entry
-}
-
-fn wire(signature: &[u8], message: &proto::Message) -> Vec<u8> {
-    let (header, keys, calls) = ([1, 0, 0], &message.account_keys, &message.instructions);
-    if let Some(config) = message.config {
-        let mut out =
-            [&[0x81][..], &header, &0b111u32.to_le_bytes(), &message.recent_blockhash].concat();
-        out.extend([calls.len() as u8, keys.len() as u8]);
-        out.extend(keys.concat());
-        out.extend(config.priority_fee().to_le_bytes());
-        out.extend(config.compute_unit_limit().to_le_bytes());
-        for call in calls {
-            out.extend([call.program_id_index as u8, call.accounts.len() as u8]);
-            out.extend((call.data.len() as u16).to_le_bytes());
-        }
-        out.extend(calls.iter().flat_map(|call| [&call.accounts[..], &call.data].concat()));
-        return [&out, signature].concat();
-    }
-    let len = |len: usize| {
-        if len < 0x80 { vec![len as u8] } else { vec![len as u8 | 0x80, (len >> 7) as u8] }
-    };
-    let sized = |bytes: &[u8]| [&len(bytes.len()), bytes].concat();
-    let version: &[u8] = if message.versioned { &[0x80] } else { &[] };
-    let mut out = [
-        &[1],
-        signature,
-        version,
-        &header,
-        &len(keys.len()),
-        &keys.concat(),
-        &message.recent_blockhash,
-        &len(calls.len()),
-    ]
-    .concat();
-    out.extend(calls.iter().flat_map(|call| {
-        [vec![call.program_id_index as u8], sized(&call.accounts), sized(&call.data)].concat()
-    }));
-    if message.versioned {
-        out.extend(len(message.address_table_lookups.len()));
-        for lookup in &message.address_table_lookups {
-            out.extend(
-                [
-                    lookup.account_key.clone(),
-                    sized(&lookup.writable_indexes),
-                    sized(&lookup.readonly_indexes),
-                ]
-                .concat(),
-            );
-        }
-    }
-    out
 }

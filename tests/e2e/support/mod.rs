@@ -1,18 +1,25 @@
 //! What the tests share: the server under test, its peers, and plain models to compare it with.
 
 pub mod get_block;
+mod node;
 pub mod queries;
 pub mod reference;
 mod server;
 mod services;
 mod subscriber;
+mod tables;
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
+use flate2::write::GzEncoder;
+pub use node::{Node, Spoiled};
 pub use server::{Folder, Server};
 pub use services::{Backend, ClickHouse, Geyser};
 use slotflow_sources::simulator::{Settings, SimulatedBlock, Simulator};
 pub use subscriber::Subscriber;
+pub use tables::assert_holds;
+use yellowstone_grpc_proto::prelude::{SlotStatus, SubscribeUpdate};
 
 /// Only a hang reaches this. No test measures speed.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -37,6 +44,22 @@ pub fn simulator(seed: u64, transactions: usize, fork_chance: f64) -> Simulator 
 pub fn blocks(seed: u64, count: usize, transactions: usize) -> Vec<SimulatedBlock> {
     let mut simulator = simulator(seed, transactions, 0.0);
     (0..count).map(|_| simulator.step().block).collect()
+}
+
+/// Each block in order, and the notice that finalizes it.
+pub fn updates(blocks: &[SimulatedBlock]) -> Vec<SubscribeUpdate> {
+    blocks
+        .iter()
+        .flat_map(|block| {
+            [block.contents(), vec![block.status(SlotStatus::SlotFinalized)]].concat()
+        })
+        .collect()
+}
+
+pub fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes.as_ref()).unwrap();
+    encoder.finish().unwrap()
 }
 
 pub fn base58(bytes: impl AsRef<[u8]>) -> String {

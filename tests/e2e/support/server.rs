@@ -156,7 +156,19 @@ impl Server {
         assert!(
             Command::new("sh").args(["-c", "kill \"$0\"", &id]).status().await.unwrap().success()
         );
+        self.exit().await
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
         timeout(PATIENCE, self.child.wait()).await.unwrap().unwrap()
+    }
+
+    /// Waits until `/health` says that it is ready.
+    pub async fn ready(&self) {
+        eventually("readiness", async || {
+            self.fetch("/health").await.status().is_success().then_some(())
+        })
+        .await;
     }
 
     /// Sends SIGKILL.

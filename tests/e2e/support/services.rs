@@ -2,11 +2,11 @@
 
 use std::ops::Deref;
 
-use slotflow_sources::simulator::{Endpoint, SimulatedBlock};
+use slotflow_sources::simulator::{Behaviour, Endpoint, SimulatedBlock};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 use tonic::transport::Server;
-use yellowstone_grpc_proto::prelude::{SlotStatus, SubscribeUpdate};
+use yellowstone_grpc_proto::prelude::SubscribeUpdate;
 
 use super::PATIENCE;
 
@@ -25,10 +25,15 @@ impl Deref for Geyser {
 
 impl Geyser {
     pub async fn start() -> Self {
-        Self::serve(Endpoint::new(1000, false), Server::builder()).await
+        Self::behaving(Behaviour { replay_slots: 1000, ..Behaviour::default() }).await
     }
 
-    pub async fn serve(endpoint: Endpoint, server: Server) -> Self {
+    pub async fn behaving(behaviour: Behaviour) -> Self {
+        Self::serve(behaviour, Server::builder()).await
+    }
+
+    pub async fn serve(behaviour: Behaviour, server: Server) -> Self {
+        let endpoint = Endpoint::new(behaviour);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
         tokio::spawn(endpoint.clone().serve(server, listener));
@@ -57,12 +62,7 @@ impl Geyser {
 
     /// Sends each block in order, and finalizes it.
     pub async fn finalize(&self, blocks: &[SimulatedBlock]) {
-        for block in blocks {
-            self.send(
-                block.contents().into_iter().chain([block.status(SlotStatus::SlotFinalized)]),
-            )
-            .await;
-        }
+        self.send(super::updates(blocks)).await;
     }
 }
 

@@ -1,20 +1,31 @@
 //! The sequencer against a plain model, on scripts and on seeded schedules.
 
+mod schedules;
+
 use std::collections::BTreeSet;
 
-use rand::rngs::ChaCha8Rng;
-use rand::seq::SliceRandom;
-use rand::{RngExt, SeedableRng};
-use slotflow_chain::{Block, BlockHeader};
+use prost::Message as _;
+use slotflow_chain::BlockHeader;
+use yellowstone_grpc_proto::prelude as proto;
 
 use super::*;
 
-/// A block named like "12b", with `count` transactions.
+/// A block named like "12b", with `count` transactions, which pay from two accounts in turn.
 fn block(name: &str, parent: &str, count: u32) -> Arc<Block> {
     let slot = |name: &str| name.trim_end_matches(char::is_alphabetic).parse().unwrap();
     let transaction = |index: u32| {
-        let bytes = [&[0x0a, 64], format!("{:64}", format!("{name} {index}")).as_bytes()].concat();
-        RawTransaction { index, bytes: bytes.into() }
+        let signature = format!("{:64}", format!("{name} {index}")).into_bytes();
+        let message =
+            proto::Message { account_keys: vec![vec![index as u8 % 2; 32]], ..Default::default() };
+        let signed =
+            proto::Transaction { signatures: vec![signature.clone()], message: Some(message) };
+        let info = proto::SubscribeUpdateTransactionInfo {
+            signature,
+            transaction: Some(signed),
+            meta: Some(Default::default()),
+            ..Default::default()
+        };
+        RawTransaction { index, bytes: info.encode_to_vec().into() }
     };
     let header = BlockHeader {
         slot: slot(name),
@@ -26,7 +37,11 @@ fn block(name: &str, parent: &str, count: u32) -> Arc<Block> {
         transaction_count: count,
         rewards: Vec::new(),
     };
-    Arc::new(Block { header: header.into(), transactions: (0..count).map(transaction).collect() })
+    Arc::new(Block {
+        header: header.into(),
+        transactions: (0..count).map(transaction).collect(),
+        omitted: Default::default(),
+    })
 }
 
 /// A block's transactions and then its meta.
@@ -35,7 +50,7 @@ fn contents(block: &Block, bank: u64) -> Vec<Message> {
         slot: block.slot(),
         bank,
         transaction: transaction.clone(),
-        is_vote: false,
+        role: Role::Content,
     };
     let meta = Message::BlockMeta { bank, header: block.header.clone() };
     block.transactions.iter().map(transaction).chain([meta]).collect()
@@ -92,6 +107,7 @@ impl Model {
                 self.finalized.push(block.clone());
             }
             ChainEvent::Backfill(block) => self.finalized.push(block.clone()),
+            ChainEvent::Begin(_) => {}
         }
     }
 }
@@ -103,7 +119,10 @@ struct Harness {
 
 impl Harness {
     fn new() -> Self {
-        Self { sequencer: Sequencer::new(3, SlotSet::default()), model: Model::default() }
+        Self {
+            sequencer: Sequencer::new(3, Arc::default(), Coverage::default()),
+            model: Model::default(),
+        }
     }
 
     /// The events that follow from some messages, in short.
@@ -129,6 +148,7 @@ impl Harness {
             ChainEvent::Confirm(block) => format!("confirm:{}", block.header.hash),
             ChainEvent::Finalize(block) => format!("final:{}", block.header.hash),
             ChainEvent::Backfill(block) => format!("backfill:{}", block.header.hash),
+            ChainEvent::Begin(slot) => format!("begin:{slot}"),
         });
         words.collect::<Vec<_>>().join(" ")
     }
@@ -206,94 +226,51 @@ fn a_missing_parent_is_waited_for_then_left_as_a_gap_then_filled() {
     assert_eq!(harness.sequencer.heads().gaps, []);
 }
 
-/// What one connection delivers of a forked chain, with its own bank ids and its own disorder.
-fn schedule(
-    random: &mut ChaCha8Rng,
-    steps: &[(Arc<Block>, Option<Arc<Block>>)],
-    is_reliable: bool,
-) -> Vec<Message> {
-    let (has_ids, mut next_id) = (random.random_bool(0.7), random.random_range(1..100));
-    let mut messages = vec![Message::Connected];
-    for (position, (winner, loser)) in steps.iter().enumerate() {
-        let mut bank = |block: &Block, random: &mut ChaCha8Rng| {
-            next_id += 1;
-            let id = if has_ids { next_id } else { 0 };
-            let mut own = contents(block, id);
-            own.shuffle(random);
-            (own, Some(id).filter(|_| has_ids))
-        };
-        let (mut step, id) = bank(winner, random);
-        if let Some(loser) = loser.as_ref().filter(|_| random.random_bool(0.8)) {
-            let (mut rival, _) = bank(loser, random);
-            rival.truncate(random.random_range(1..=rival.len() + 2));
-            // Without ids, two banks of one slot can only follow each other, with a notice between.
-            let can_interleave = has_ids || loser.slot() != winner.slot();
-            if !can_interleave {
-                rival.extend(notice(loser.slot(), Notice::Dead));
-            }
-            step.splice(0..0, rival);
-            if can_interleave {
-                step.shuffle(random);
-            }
-        }
-        for level in [Notice::Confirmed, Notice::Finalized] {
-            if position + 1 == steps.len() || random.random_bool(0.6) {
-                step.push(Message::Status { slot: winner.slot(), bank: id, notice: level });
-            }
-        }
-        if !is_reliable && random.random_bool(0.2) {
-            step.insert(random.random_range(0..step.len()), Message::Connected);
-        }
-        step.retain(|message| {
-            is_reliable
-                || !matches!(message, Message::Transaction { .. })
-                || random.random_bool(0.9)
-        });
-        messages.extend(step);
-    }
-    messages
+#[test]
+fn a_source_that_is_ahead_does_not_take_slots_from_one_that_is_following() {
+    let mut harness = Harness::new();
+    harness.push(0, &contents(&block("10", "9", 1), 1));
+    assert_eq!(harness.push(1, &contents(&block("12", "11", 2), 1)[..1]), "");
+    assert_eq!(
+        harness.push(0, &contents(&block("11", "10", 1), 2)),
+        "11.0 closed:11 12.0 apply:11"
+    );
+    assert_eq!(harness.push(0, &contents(&block("900000", "12", 2), 3)[..1]), "");
+    assert_eq!(harness.push(0, &contents(&block("12", "11", 2), 4)), "12.1 closed:12 apply:12");
+    assert_eq!(harness.wait(100), "");
+    assert_eq!(
+        harness.push(0, &contents(&block("13", "12", 2), 5)[..1]),
+        "13.0",
+        "a stray slot silences nothing"
+    );
 }
 
 #[test]
-fn promises_1_and_2_any_schedule_finalizes_exactly_the_lasting_chain() {
-    for seed in 0..1500 {
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let (mut steps, mut parent, mut slot) = (Vec::new(), "9".to_owned(), 9);
-        for _ in 0..random.random_range(1..14) {
-            let skipped = random.random_range(0..3);
-            let rival_slot = slot + 1 + random.random_range(0..=skipped);
-            let loser = random
-                .random_bool(0.4)
-                .then(|| block(&format!("{rival_slot}x"), &parent, random.random_range(1..4)));
-            slot += 1 + skipped;
-            steps.push((block(&slot.to_string(), &parent, random.random_range(0..4)), loser));
-            parent = slot.to_string();
-        }
-        let mut feeds: Vec<_> = (0..random.random_range(1..=3))
-            .map(|source| schedule(&mut random, &steps, source == 0).into_iter())
-            .collect();
+fn a_source_on_a_minority_fork_is_not_streamed() {
+    let mut harness = Harness::new();
+    harness.push(0, &[contents(&block("10", "9", 0), 1), notice(10, Notice::Finalized)].concat());
+    harness.push(
+        1,
+        &[contents(&block("10x", "9", 0), 1), contents(&block("11x", "10x", 0), 2)].concat(),
+    );
+    assert_eq!(harness.push(1, &contents(&block("12x", "11x", 1), 3)), "");
+    assert_eq!(harness.push(0, &contents(&block("12", "10", 1), 2)), "12.0 closed:12 apply:12");
+}
 
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            let mut harness = Harness::new();
-            while feeds.iter().any(|feed| feed.len() > 0) {
-                let source = random.random_range(0..feeds.len());
-                harness.push(
-                    source,
-                    &feeds[source].by_ref().take(random.random_range(1..8)).collect::<Vec<_>>(),
-                );
-                harness.wait(random.random_range(0..3));
-            }
-            harness.run(Sequencer::flush);
-            harness.model.finalized.sort_by_key(|block| block.slot());
-            assert_eq!(
-                harness.model.finalized,
-                steps.iter().map(|step| step.0.clone()).collect::<Vec<_>>()
-            );
-            assert_eq!(
-                (harness.model.applied.len(), harness.sequencer.heads().gaps),
-                (0, Vec::new())
-            );
-        }));
-        assert!(outcome.is_ok(), "seed {seed}");
-    }
+#[test]
+fn a_source_that_leaves_transactions_out_or_follows_another_chain_is_reported() {
+    let mut harness = Harness::new();
+    harness.push(0, &[contents(&block("10", "9", 0), 1), notice(10, Notice::Finalized)].concat());
+    harness.push(
+        0,
+        &[&contents(&block("11", "10", 3), 2)[1..], &notice(11, Notice::Finalized)].concat(),
+    );
+    harness.wait(100);
+    harness.push(1, &[Message::Finalized((*block("11x", "10x", 0)).clone())]);
+    let faults: Vec<_> = harness.sequencer.faults().collect();
+    assert_eq!(
+        faults,
+        [(0, Fault::Short { slot: 11, got: 2, of: 3 }), (1, Fault::OtherChain { slot: 11 })]
+    );
+    assert_eq!(harness.model.finalized.len(), 1);
 }

@@ -1,0 +1,60 @@
+//! A source's line to the sequencer, and what it may know of the rest.
+
+use std::sync::Arc;
+
+use slotflow_chain::{Filter, SourceId};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::ingest::Progress;
+use crate::{Message, SourceMonitor};
+
+/// The consumer has gone, and the source should end.
+#[derive(Debug)]
+pub(crate) struct Stopped;
+
+pub(crate) struct Batch {
+    pub(crate) source: SourceId,
+    pub(crate) messages: Vec<Message>,
+    /// Dropped once the progress shows these messages.
+    pub(crate) _receipt: Option<oneshot::Sender<()>>,
+}
+
+pub(crate) struct Outlet {
+    pub(crate) source: SourceId,
+    pub(crate) batches: mpsc::Sender<Batch>,
+    pub(crate) progress: watch::Receiver<Progress>,
+    pub(crate) filter: Arc<Filter>,
+    pub(crate) monitor: SourceMonitor,
+    /// The sources that this one stands in for when none of them can be depended on.
+    pub(crate) preferred: Vec<SourceMonitor>,
+}
+
+impl Outlet {
+    pub(crate) async fn send(&self, messages: Vec<Message>) -> Result<(), Stopped> {
+        if let Some(slot) = messages.iter().filter_map(Message::slot).max() {
+            self.monitor.reached(slot);
+        }
+        self.batches
+            .send(Batch { source: self.source, messages, _receipt: None })
+            .await
+            .map_err(|_| Stopped)
+    }
+
+    /// The sequencer's progress once it has taken all that was sent.
+    pub(crate) async fn settled_progress(&self) -> Result<Progress, Stopped> {
+        let (receipt, taken) = oneshot::channel();
+        let batch = Batch { source: self.source, messages: Vec::new(), _receipt: Some(receipt) };
+        self.batches.send(batch).await.map_err(|_| Stopped)?;
+        _ = taken.await;
+        Ok(self.progress.borrow().clone())
+    }
+
+    /// Whether no preferred source is keeping up with the chain.
+    pub(crate) fn is_needed(&self) -> bool {
+        const CLOSE_BEHIND: u64 = 16;
+        let own = self.monitor.status().slot.map(|slot| slot.saturating_sub(CLOSE_BEHIND));
+        !self.preferred.iter().any(|other| {
+            other.is_dependable() && other.status().slot.is_none_or(|slot| Some(slot) >= own)
+        })
+    }
+}

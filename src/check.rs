@@ -1,0 +1,46 @@
+//! `slotflow check`: tries each source and the store, and changes nothing.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use slotflow_chain::describe;
+use slotflow_sinks::clickhouse::ClickHouseStore;
+use slotflow_sinks::parquet::ParquetStore;
+
+use crate::config::{Config, StoreConfig};
+use crate::server::say;
+
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    say("ok      the config is valid");
+    let mut failures = 0;
+    let mut report = |what: &str, outcome: Result<String, String>| {
+        failures += usize::from(outcome.is_err());
+        say(&outcome.map_or_else(
+            |why| format!("FAILED  {what}: {why}"),
+            |found| format!("ok      {what}: {found}"),
+        ));
+    };
+    for (name, source) in &config.sources {
+        report(&format!("source {name}"), source.check(&config.filter).await);
+    }
+    if let Some(config) = config.store {
+        report("store", store(config).await.map_err(|error| describe(error.as_ref())));
+    }
+    ensure!(failures == 0, "{failures} of the checks failed");
+    Ok(())
+}
+
+async fn store(StoreConfig { path, clickhouse }: StoreConfig) -> anyhow::Result<String> {
+    let absolute = std::path::absolute(&path)?;
+    let nearest = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
+    tempfile::tempfile_in(nearest)
+        .with_context(|| format!("cannot write in {}", nearest.display()))?;
+    match clickhouse {
+        Some(settings) => {
+            let found = format!("the ClickHouse database {} can be used", settings.database);
+            Ok(ClickHouseStore::check(settings).await.map(|()| found)?)
+        }
+        None => Ok(ParquetStore::check(&path)
+            .map(|()| format!("Parquet can be kept in {}", path.display()))?),
+    }
+}
