@@ -11,8 +11,22 @@ sources:                  # all run at once, and the first copy of anything wins
   main:
     url: ${GEYSER_URL}    # https://host[:port] or http://host[:port]
     x_token: ${GEYSER_TOKEN}  # or x_access_token, whichever the provider asks for
+  # spare:
+  #   url: https://other.example
+  #   standby: true       # connects only while the others are down or stalled
+  # archive:
+  #   rpc: https://rpc.example  # fills gaps, and follows the tip when no Geyser source does
+  #   start: 7d           # backfill from this slot, or this far back; `end` is a last slot
+  #   requests_per_second: 50
+  #   concurrency: 8
+  #   wait_for_backfill: true   # /health is not ready until it has caught up
   # disk:
   #   files: ./blocks     # getBlock answers or .geyser captures, read as finalized
+
+# filter:                 # ask providers for less; this applies to every source
+#   programs: [pAMMBay6oceH9fJKBRHGP5D4bD4sWpmSwMn52FMfXEA]
+#   accounts: []
+#   successful_only: true
 
 store:                    # `store: none` only relays
   path: ./slotflow-data   # the journal, and the Parquet files unless there is ClickHouse
