@@ -1,8 +1,9 @@
 //! The `Deliver` operator: gathers each connection's messages, and decides when to write them.
 //!
-//! A write costs far more than the bytes in it. So after a round of writes the next one waits for a
-//! multiple of the time that this one took. With few subscribers or a quiet feed that is next to
-//! nothing, and under load it holds writing to a fixed share of the thread.
+//! A write costs far more than the bytes in it. So after a round of writes the next one waits, in
+//! proportion to how many there were. With few subscribers that is next to nothing, and with many
+//! it holds writing to about an eighth of the thread. The writes are counted and not timed, because
+//! a thread that was descheduled in one would then add to the delay.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ use foldhash::HashMap;
 use super::matching::Routed;
 use super::{ConnectionId, Outgoing, Outlet};
 
-const PAUSE_FACTOR: u32 = 8;
+const PAUSE_PER_WRITE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 /// A connection with this much waiting gains nothing by waiting longer.
 const FULL_WRITE: usize = 192 << 10;
@@ -71,13 +72,13 @@ impl Deliveries {
         if self.waiting.is_empty() {
             return None;
         }
-        let start = Instant::now();
-        if let Some(next_round) = self.next_round.filter(|&next_round| next_round > start) {
-            return Some(next_round - start);
+        let now = Instant::now();
+        if let Some(next_round) = self.next_round.filter(|&next_round| next_round > now) {
+            return Some(next_round - now);
         }
+        let pause = LONGEST_PAUSE.min(PAUSE_PER_WRITE * self.waiting.len() as u32);
         self.flush();
-        let end = Instant::now();
-        self.next_round = Some(end + LONGEST_PAUSE.min((end - start) * PAUSE_FACTOR));
+        self.next_round = Some(Instant::now() + pause);
         None
     }
 
