@@ -1,5 +1,6 @@
 //! What history accounts for, and what is therefore missing.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -19,17 +20,41 @@ pub struct Part {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Coverage {
     parts: Vec<Part>,
-    /// The hash of the block in the highest slot.
-    head_hash: Option<BlockHash>,
+    /// The hashes of the blocks on either side of each gap, and at the two ends.
+    edges: BTreeMap<Slot, BlockHash>,
 }
 
 impl Coverage {
     /// Adds a block that was taken in under `filter`.
     pub fn add(&mut self, filter: &Arc<Filter>, header: &BlockHeader) {
-        if Some(header.slot) > self.last() {
-            self.head_hash = Some(header.hash.clone());
-        }
         self.insert(filter, header.covers());
+        self.note_edges([
+            (header.parent_slot, header.parent_hash.clone()),
+            (header.slot, header.hash.clone()),
+        ]);
+    }
+
+    fn note_edges(&mut self, hashes: impl IntoIterator<Item = (Slot, BlockHash)>) {
+        let is_inside = |slot: Slot| {
+            self.parts.iter().any(|part| {
+                part.slots.contains(slot) && part.slots.contains(slot.saturating_add(1))
+            })
+        };
+        for (slot, hash) in hashes {
+            if is_inside(slot) {
+                self.edges.remove(&slot)
+            } else {
+                self.edges.insert(slot, hash)
+            };
+        }
+    }
+
+    /// Whether a block that borders on it cannot be on the same chain.
+    pub fn contradicts(&self, header: &BlockHeader) -> bool {
+        self.edges.range(header.parent_slot.min(header.slot)..=header.slot).any(|(&slot, hash)| {
+            (slot, hash) != (header.slot, &header.hash)
+                && (slot, hash) != (header.parent_slot, &header.parent_hash)
+        })
     }
 
     fn insert(&mut self, filter: &Arc<Filter>, slots: RangeInclusive<Slot>) {
@@ -43,12 +68,10 @@ impl Coverage {
 
     /// Adds all of `other`.
     pub fn merge(&mut self, other: &Self) {
-        if other.last() > self.last() {
-            self.head_hash.clone_from(&other.head_hash);
-        }
         for Part { filter, slots } in &other.parts {
             slots.intervals().for_each(|(first, last)| self.insert(filter, first..=last));
         }
+        self.note_edges(other.edges.clone());
     }
 
     /// The filters that `slot` was taken in under.
@@ -76,7 +99,7 @@ impl Coverage {
 
     /// The hash of the block in the highest slot.
     pub fn head_hash(&self) -> Option<&BlockHash> {
-        self.head_hash.as_ref()
+        self.edges.get(&self.last()?)
     }
 
     /// The highest slot.
@@ -91,7 +114,7 @@ impl Coverage {
             covered.extend(part.slots.intervals());
         }
         let first = self.parts.iter().filter_map(|part| part.slots.first()).min();
-        Extent { covered, first, last: self.last() }
+        Extent { covered, first, last: self.last(), wanted_to: None }
     }
 }
 
@@ -101,18 +124,20 @@ pub struct Extent {
     covered: SlotSet,
     first: Option<Slot>,
     last: Option<Slot>,
+    wanted_to: Option<Slot>,
 }
 
 impl Extent {
     /// Adds slots that are accounted for.
     pub fn insert(&mut self, slots: RangeInclusive<Slot>) {
-        self.ask_from(*slots.start());
+        self.want(*slots.start(), None);
         self.last = self.last.max(Some(*slots.end()));
         self.covered.insert(slots);
     }
 
-    /// Makes history responsible for the slots from `first` on.
-    pub fn ask_from(&mut self, first: Slot) {
+    /// Makes history responsible for the slots from `first` on, at least up to `last`.
+    pub fn want(&mut self, first: Slot, last: Option<Slot>) {
+        self.wanted_to = self.wanted_to.max(last);
         self.first = Some(self.first.map_or(first, |known| known.min(first)));
     }
 
@@ -133,7 +158,7 @@ impl Extent {
 
     /// The first and last slot of each run of slots in its range that is not accounted for.
     pub fn gaps(&self) -> Vec<(Slot, Slot)> {
-        let range = self.first.zip(self.last);
+        let range = self.first.zip(self.last.max(self.wanted_to));
         range.map_or_else(Vec::new, |(first, last)| self.covered.missing(first..=last))
     }
 }

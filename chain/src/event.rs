@@ -43,15 +43,20 @@ pub enum ChainEvent {
     Finalize(Arc<Block>),
     /// A finalized block below the finalized head. It joins every commitment at once.
     Backfill(Arc<Block>),
-    /// History is wanted from this slot on, so what it lacks from there is a gap.
-    Begin(Slot),
+    /// What history lacks of these slots is a gap.
+    Wanted {
+        /// The first of them.
+        first: Slot,
+        /// They go up to the finalized head, or to here if that is higher.
+        last: Option<Slot>,
+    },
 }
 
 impl ChainEvent {
     /// The whole block that an event of the exact view is about.
     pub fn block(&self) -> Option<&Arc<Block>> {
         match self {
-            Self::Seen { .. } | Self::Closed { .. } | Self::Begin(_) => None,
+            Self::Seen { .. } | Self::Closed { .. } | Self::Wanted { .. } => None,
             Self::Apply(block)
             | Self::Undo(block)
             | Self::Confirm(block)

@@ -160,9 +160,9 @@ impl Catalog {
         (Self { state: Mutex::new(state), view_is_filled: watch::Sender::new(false) }, coverage)
     }
 
-    /// Makes history responsible for the slots from `first` on.
-    pub fn ask_from(&self, first: Slot) {
-        self.state.lock().finalized.ask_from(first);
+    /// Makes history responsible for the slots from `first` on, at least up to `last`.
+    pub fn want(&self, first: Slot, last: Option<Slot>) {
+        self.state.lock().finalized.want(first, last);
     }
 
     /// Takes steps of the chain, each with its effect on the view, as one change.

@@ -82,6 +82,8 @@ pub struct Ingest {
     filter: Arc<Filter>,
     sequencer: Sequencer,
     progress: watch::Sender<Progress>,
+    /// For each source, the latest confirmed block that it has been credited with.
+    credited: Vec<Option<Slot>>,
 }
 
 impl Ingest {
@@ -93,6 +95,7 @@ impl Ingest {
             SourceMonitor::new(name.clone(), source.secrets(), backfill)
         };
         let mut ingest = Self {
+            credited: vec![None; sources.len()],
             monitors: sources.iter().map(monitor).collect(),
             sequencer: Sequencer::new(sources.len(), filter.clone(), stored),
             sources: sources.into_iter().map(|(_, source)| source).collect(),
@@ -146,7 +149,7 @@ impl Ingest {
                 }
             }
             if !events.is_empty() {
-                self.count_first_arrivals(&events);
+                self.credit_sources(&events);
                 consume(events).await;
             }
         }
@@ -164,17 +167,15 @@ impl Ingest {
         let ranks: Vec<_> = self.sources.iter().map(Source::rank).collect();
         let mut tasks = JoinSet::new();
         for (id, source) in self.sources.drain(..).enumerate() {
-            let preferred = self
-                .monitors
-                .iter()
-                .zip(&ranks)
-                .filter(|(_, rank)| rank.is_some() && **rank < ranks[id]);
+            let followers = self.monitors.iter().zip(&ranks).filter(|(_, rank)| rank.is_some());
+            let preferred = followers.clone().filter(|(_, rank)| **rank < ranks[id]);
             let outlet = Outlet {
                 source: id,
                 batches: batches.clone(),
                 progress: self.progress.subscribe(),
                 filter: self.filter.clone(),
                 monitor: self.monitors[id].clone(),
+                all: followers.clone().map(|(monitor, _)| monitor.clone()).collect(),
                 preferred: preferred.map(|(monitor, _)| monitor.clone()).collect(),
             };
             tasks.spawn(async move {
@@ -208,11 +209,18 @@ impl Ingest {
         });
     }
 
-    fn count_first_arrivals(&self, events: &[ChainEvent]) {
+    /// A source makes progress only when the chain does, and it has the chain's new blocks too.
+    fn credit_sources(&mut self, events: &[ChainEvent]) {
+        let has_advanced = events.iter().any(|event| matches!(event, ChainEvent::Confirm(_)));
         for (id, monitor) in self.monitors.iter().enumerate() {
             let is_own = |event: &&ChainEvent| matches!(event, ChainEvent::Seen { source, .. } if *source == id);
             let count = events.iter().filter(is_own).count() as u64;
             monitor.update(|status| status.first_arrivals += count);
+            let lasting = has_advanced.then(|| self.sequencer.highest_lasting(id)).flatten();
+            if lasting > self.credited[id] {
+                self.credited[id] = lasting;
+                monitor.progressed();
+            }
         }
     }
 }

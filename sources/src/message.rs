@@ -19,8 +19,8 @@ pub enum Message {
     Status { slot: Slot, bank: Option<u64>, notice: Notice },
     /// A whole block that the source knows to be finalized.
     Finalized(Block),
-    /// The source is to deliver history from this slot on.
-    Begin(Slot),
+    /// The source was asked for the slots from `first` on, and has tried those up to `last`.
+    Wanted { first: Slot, last: Option<Slot> },
 }
 
 /// How a connection's blocks are proven whole.
@@ -61,7 +61,7 @@ impl Message {
     /// The slot that it is about.
     pub fn slot(&self) -> Option<Slot> {
         match self {
-            Self::Connected(_) | Self::Begin(_) => None,
+            Self::Connected(_) | Self::Wanted { .. } => None,
             Self::Transaction { slot, .. } | Self::Status { slot, .. } => Some(*slot),
             Self::BlockMeta { header, .. } => Some(header.slot),
             Self::Finalized(block) => Some(block.slot()),

@@ -6,7 +6,10 @@ use slotflow_chain::{Filter, SourceId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::ingest::Progress;
-use crate::{Message, SourceMonitor};
+use crate::{Message, SourceMonitor, SourceState};
+
+/// A source that is more slots than this behind another is not keeping up.
+const CLOSE_BEHIND: u64 = 16;
 
 /// The consumer has gone, and the source should end.
 #[derive(Debug)]
@@ -25,14 +28,29 @@ pub(crate) struct Outlet {
     pub(crate) progress: watch::Receiver<Progress>,
     pub(crate) filter: Arc<Filter>,
     pub(crate) monitor: SourceMonitor,
+    /// Every source that follows the tip.
+    pub(crate) all: Vec<SourceMonitor>,
     /// The sources that this one stands in for when none of them can be depended on.
     pub(crate) preferred: Vec<SourceMonitor>,
 }
 
 impl Outlet {
     pub(crate) async fn send(&self, messages: Vec<Message>) -> Result<(), Stopped> {
-        if let Some(slot) = messages.iter().filter_map(Message::slot).max() {
-            self.monitor.reached(slot);
+        for message in &messages {
+            match message {
+                Message::BlockMeta { header, .. } => {
+                    self.monitor.update(|status| status.slot = Some(header.slot))
+                }
+                Message::Finalized(block) => {
+                    self.monitor.update(|status| status.slot = status.slot.max(Some(block.slot())));
+                    self.monitor.progressed();
+                }
+                _ => {}
+            }
+        }
+        // Only that it speaks of the chain shows a connection to be any good.
+        if messages.iter().any(|message| message.slot().is_some()) {
+            self.monitor.set_state(SourceState::Streaming);
         }
         self.batches
             .send(Batch { source: self.source, messages, _receipt: None })
@@ -51,10 +69,11 @@ impl Outlet {
 
     /// Whether no preferred source is keeping up with the chain.
     pub(crate) fn is_needed(&self) -> bool {
-        const CLOSE_BEHIND: u64 = 16;
-        let own = self.monitor.status().slot.map(|slot| slot.saturating_sub(CLOSE_BEHIND));
-        !self.preferred.iter().any(|other| {
-            other.is_dependable() && other.status().slot.is_none_or(|slot| Some(slot) >= own)
-        })
+        let keeps_up = |source: &SourceMonitor| {
+            let tip = self.all.iter().filter_map(|any| any.status().slot).max().unwrap_or(0);
+            source.is_dependable()
+                && source.status().slot.is_none_or(|slot| tip.saturating_sub(slot) <= CLOSE_BEHIND)
+        };
+        !self.preferred.iter().any(keeps_up)
     }
 }

@@ -10,10 +10,14 @@ use slotflow_chain::{Heads, Slot};
 
 use crate::secrets::Secrets;
 
-/// A connected source that has said nothing of the chain for this long is stalled.
+/// A connected source that has not moved the chain on for this long is stalled.
 const STALL: Duration = Duration::from_secs(10);
 /// How long a source gets to reconnect before others take over.
 const RECONNECT: Duration = Duration::from_secs(1);
+
+/// After this many errors, a source logs at most one in each interval.
+const ERRORS_LOGGED: u64 = 100;
+const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a source is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -23,7 +27,7 @@ pub enum SourceState {
     Connecting,
     /// Delivering.
     Streaming,
-    /// Connected, and silent about the chain.
+    /// Connected, and delivering no blocks that last.
     Stalled,
     /// Waiting until it is needed.
     Standby,
@@ -55,7 +59,7 @@ pub struct SourceStatus {
     pub name: String,
     /// What it is doing.
     pub state: SourceState,
-    /// The highest slot that it has spoken of.
+    /// The slot of its latest block or, for RPC, of the node's tip.
     pub slot: Option<Slot>,
     /// How many transactions it delivered before any other source.
     pub first_arrivals: u64,
@@ -74,8 +78,9 @@ pub struct SourceStatus {
 struct Shared {
     status: SourceStatus,
     secrets: Secrets,
-    /// When it last delivered, connected or lost its connection.
+    /// When it last moved the chain on, connected or lost its connection.
     since: Instant,
+    last_logged: Option<Instant>,
 }
 
 /// A shared handle on a source's status.
@@ -100,7 +105,12 @@ impl SourceMonitor {
             last_error: None,
             backfill,
         };
-        Self(Arc::new(Mutex::new(Shared { status, secrets, since: Instant::now() })))
+        Self(Arc::new(Mutex::new(Shared {
+            status,
+            secrets,
+            since: Instant::now(),
+            last_logged: None,
+        })))
     }
 
     /// The status now.
@@ -134,11 +144,9 @@ impl SourceMonitor {
         }
     }
 
-    /// Notes that it spoke of the chain. Only that shows a connection to be any good.
-    pub(crate) fn reached(&self, slot: Slot) {
-        let mut shared = self.0.lock();
-        shared.status.slot = shared.status.slot.max(Some(slot));
-        (shared.status.state, shared.since) = (SourceState::Streaming, Instant::now());
+    /// Notes that it delivered a block of the lasting chain.
+    pub(crate) fn progressed(&self) {
+        self.0.lock().since = Instant::now();
     }
 
     /// Reports a connection, a call or a file that failed.
@@ -152,10 +160,16 @@ impl SourceMonitor {
     }
 
     fn report(&self, metric: &'static str, error: &dyn Error) {
-        let Shared { status, secrets, .. } = &mut *self.0.lock();
+        let Shared { status, secrets, last_logged, .. } = &mut *self.0.lock();
         let error = secrets.scrub(slotflow_chain::describe(error));
         metrics::counter!(metric, "source" => status.name.clone()).increment(1);
-        tracing::warn!(source = status.name, "{error}");
+        // A refusal can come for every slot of a long range. All are counted.
+        if status.errors < ERRORS_LOGGED
+            || last_logged.is_none_or(|last| last.elapsed() >= LOG_INTERVAL)
+        {
+            tracing::warn!(source = status.name, "{error}");
+            *last_logged = Some(Instant::now());
+        }
         status.errors += 1;
         status.last_error = Some(error);
     }

@@ -95,6 +95,7 @@ async fn promise_1_no_error_is_taken_for_a_skip() {
             (9, 1) => Some(Spoiled::Result(Value::Null)),
             (10, 1) => Some(Spoiled::Result(json!({"blockhash": "half an answer"}))),
             (12, _) => Some(Spoiled::Error(-32015, "version 2 is not supported by key hush-query")),
+            (13, _) => Some(Spoiled::Http(500, "")),
             (14, _) => Some(Spoiled::Error(-32007, "skipped")),
             _ => None,
         }
@@ -102,7 +103,7 @@ async fn promise_1_no_error_is_taken_for_a_skip() {
     let server = folder
         .run(&format!("sources:\n{}", node.source(&format!("start: {}", first - 1000))))
         .await;
-    let gaps = json!([[first - 1000, first - 1], [unreadable, unreadable], [lost, lost]]);
+    let gaps = json!([[first - 1000, first - 1], [unreadable, lost]]);
     server.reach("/gaps", gaps.clone()).await;
     server.ready().await;
     let (_, report) = health(&server).await;
@@ -216,4 +217,61 @@ async fn a_long_backfill_shows_its_progress_and_the_live_feed_does_not_wait() {
         server.log()
     );
     assert_eq!(health(&server).await.0, 200);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_1_what_was_asked_for_above_the_head_is_a_gap_unless_it_is_proven_skipped() {
+    let chain = blocks(7, 200, 1);
+    let skip = chain
+        .windows(2)
+        .position(|pair| {
+            pair[1].meta.slot > pair[0].meta.slot + 1 && pair[0].meta.slot > chain[4].meta.slot
+        })
+        .unwrap();
+    let (first, last) = (chain[skip - 4].meta.slot, chain[skip].meta.slot);
+    let (folder, node) = (Folder::new(), Node::start(&chain).await);
+    node.spoil(move |method, slot| {
+        (method == "getBlock" && [Some(last - 1), Some(last)].contains(&slot))
+            .then_some(Spoiled::Error(-32009, "skipped"))
+    });
+    let server = folder
+        .run(&format!("sources:\n{}", node.source(&format!("start: {first}, end: {}", last + 1))))
+        .await;
+    server.reach("/gaps", json!([[last - 1, last]])).await;
+    node.spoil(|_, _| None);
+    server.reach("/sources/0/state", "finished").await;
+    assert_eq!(server.reach("/finalized", last).await["gaps"], json!([]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_takes_over_from_a_geyser_source_that_talks_and_finalizes_nothing() {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(8, 8, 1));
+    let node = Node::start(&chain[..2]).await;
+    let server = folder.run(&(geyser.source() + &node.source(""))).await;
+    geyser.finalize(&chain[..2]).await;
+    server.reach("/finalized", chain[1].meta.slot).await;
+    node.finalize(&chain[2..]).await;
+    let mut minority = crate::support::simulator(9, 1, 0.0);
+    let fork = minority.block(chain[7].meta.slot + 1, &chain[0].meta);
+    let took_over = async || {
+        geyser.send(fork.contents()).await;
+        Some(server.get("/status").await).filter(|status| status["finalized"] == chain[7].meta.slot)
+    };
+    eventually("RPC to take over", took_over).await;
+    assert_holds(&server, &chain).await;
+    server.reach("/sources/0/state", "stalled").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_dead_rpc_source_does_not_keep_a_server_with_no_gaps_from_being_ready() {
+    let (folder, geyser, node) = (Folder::new(), Geyser::start().await, Node::start(&[]).await);
+    node.spoil(|_, _| Some(Spoiled::Http(403, "")));
+    let server = folder.run(&(geyser.source() + &node.source(""))).await;
+    eventually("a refusal", async || {
+        server.get("/status").await["sources"][1]["last_error"].is_string().then_some(())
+    })
+    .await;
+    geyser.finalize(&blocks(9, 2, 1)).await;
+    server.ready().await;
+    assert_eq!(health(&server).await.1["problems"], json!(["source node is not delivering"]));
 }

@@ -140,9 +140,15 @@ async fn the_messages_of_a_fork_and_a_gap() {
 #[tokio::test(flavor = "multi_thread")]
 async fn one_who_joins_in_the_middle_of_a_block_gets_all_of_it_once() {
     let (folder, geyser, block) = (Folder::new(), Geyser::start().await, blocks(3, 1, 8).remove(0));
-    let server = folder.run(&(geyser.source() + "store: none")).await;
+    let other = Geyser::start().await;
+    let sources =
+        format!("{}  other: {{url: 'http://127.0.0.1:{}'}}\n", geyser.source(), other.port);
+    let server = folder.run(&(sources + "store: none")).await;
     let mut early = follow(&server, everything(), "processed").await;
-    geyser.send([block.transaction(1)]).await;
+    // Another provider, whose copy of a transaction has one field less, wins the race for it.
+    let mut plainer = block.clone();
+    plainer.transactions[1].meta.as_mut().unwrap().cost_units = None;
+    other.send([plainer.transaction(1)]).await;
     let first = early.next().await["params"]["result"].take();
     let mut late = follow(&server, everything(), "processed").await;
     geyser
@@ -150,11 +156,9 @@ async fn one_who_joins_in_the_middle_of_a_block_gets_all_of_it_once() {
         .await;
     let expected = reference::notifications(&everything(), &[(&block).into()]);
     assert_same(&apply(&until_finalized(&mut late, block.meta.slot).await), &expected, "late");
-    assert_same(
-        &apply(&[vec![first], until_finalized(&mut early, block.meta.slot).await].concat()),
-        &expected,
-        "early",
-    );
+    let payloads = [vec![first], until_finalized(&mut early, block.meta.slot).await].concat();
+    assert_same(&apply(&payloads), &expected, "early");
+    assert!(payloads.iter().all(|payload| payload["type"] != "rollback"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -185,7 +185,7 @@ impl Blocks {
                 add(&partial, &Commitment::ALL[..=level as usize], -1);
             }
             Work::Chain(
-                ChainEvent::Seen { .. } | ChainEvent::Closed { .. } | ChainEvent::Begin(_),
+                ChainEvent::Seen { .. } | ChainEvent::Closed { .. } | ChainEvent::Wanted { .. },
             ) => {}
         }
     }

@@ -97,7 +97,7 @@ impl History {
     pub fn select(events: &[ChainEvent]) -> Vec<ChainEvent> {
         events
             .iter()
-            .filter(|event| event.block().is_some() || matches!(event, ChainEvent::Begin(_)))
+            .filter(|event| event.block().is_some() || matches!(event, ChainEvent::Wanted { .. }))
             .cloned()
             .collect()
     }
@@ -107,8 +107,8 @@ impl History {
         for event in events {
             let bytes = match &event {
                 ChainEvent::Apply(block) | ChainEvent::Backfill(block) => block.size(),
-                ChainEvent::Begin(first) => {
-                    self.catalog.ask_from(*first);
+                ChainEvent::Wanted { first, last } => {
+                    self.catalog.want(*first, *last);
                     continue;
                 }
                 _ => 0,

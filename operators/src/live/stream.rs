@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use slotflow_chain::{Block, ChainEvent, Commitment, RawTransaction, Slot};
+use slotflow_chain::transaction::TokenBalance;
+use slotflow_chain::{Block, ChainEvent, Commitment, RawTransaction, Slot, Transaction};
 
 use super::cursor::{Position, Progress, Stamp};
 use super::query::Query;
@@ -188,11 +189,24 @@ fn positions_in(block: &Block, sent: &[RawTransaction]) -> Option<Vec<bool>> {
     for RawTransaction { index, bytes } in sent {
         let position = block.transactions.binary_search_by_key(index, |own| own.index).ok()?;
         let own = &block.transactions[position].bytes;
-        // One signature can run in two banks of a slot, with different results.
-        let is_same = own.as_ptr() == bytes.as_ptr() || own == bytes;
+        let is_same =
+            own.as_ptr() == bytes.as_ptr() || own == bytes || is_same_execution(own, bytes);
         *is_same.then_some(&mut was_sent[position])? = true;
     }
     Some(was_sent)
+}
+
+/// Providers differ in what they encode. One signature can also run in two banks of a slot, with
+/// different results.
+fn is_same_execution(a: &[u8], b: &[u8]) -> bool {
+    let (Ok(a), Ok(b)) = (Transaction::parse(a), Transaction::parse(b)) else { return false };
+    let amounts = |(a, b): (&TokenBalance<'_>, &TokenBalance<'_>)| {
+        (a.pre.amount, a.post.amount) == (b.pre.amount, b.post.amount)
+    };
+    (&a.outline.signatures, a.outline.failure, &a.balances)
+        == (&b.outline.signatures, b.outline.failure, &b.balances)
+        && a.instructions == b.instructions
+        && a.token_balances.iter().zip(&b.token_balances).all(amounts)
 }
 
 fn send_block<K: Copy + Eq + Hash>(

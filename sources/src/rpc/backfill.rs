@@ -68,6 +68,7 @@ impl RpcSource {
     pub(super) async fn backfill(&self, first: Slot, outlet: &Outlet) -> Result<(), Stopped> {
         let (mut tried, mut pass) = (SlotSet::default(), None::<Pass>);
         let (mut retry, mut retry_at) = (FIRST_RETRY, None);
+        let finalized_at_start = outlet.settled_progress().await?.heads.finalized;
         loop {
             let has_reached_tip = self.has_reached_tip.load(Ordering::Relaxed);
             let progress = outlet.settled_progress().await?;
@@ -81,7 +82,10 @@ impl RpcSource {
                 .rev()
                 .find_map(|&(first, last)| tried.missing(first..=last).first().copied());
             let Some((first, last)) = newest else {
-                if has_reached_tip {
+                // A head that another source has moved is at the tip as well.
+                if has_reached_tip
+                    || (progress.heads.finalized > finalized_at_start && !outlet.is_needed())
+                {
                     outlet.monitor.update(|status| {
                         status
                             .backfill

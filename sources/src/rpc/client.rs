@@ -7,7 +7,6 @@ use std::io::Read;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{
     ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, USER_AGENT,
@@ -26,6 +25,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::files::{GetBlockError, LARGEST_BLOCK, get_block};
 use crate::geyser::EndpointError;
+use crate::secrets::{Secrets, basic_credentials};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -58,7 +58,7 @@ pub(super) enum Meaning {
     Absent,
     /// The node no longer has it, nor any below it.
     Pruned,
-    /// The node keeps no history.
+    /// The node keeps no history, or will not serve it.
     NoHistory,
     /// It exists and cannot be read.
     Unusable,
@@ -70,8 +70,8 @@ impl CallError {
             Self::Transport(_) | Self::Http { .. } => Meaning::Unreachable,
             Self::Null | Self::Rpc { code: -32007 | -32009, .. } => Meaning::Absent,
             Self::Rpc { code: -32001, .. } => Meaning::Pruned,
-            Self::Rpc { code: -32011, .. } => Meaning::NoHistory,
-            Self::Rpc { code: -32015 | -32602 | -32601, .. } => Meaning::Unusable,
+            Self::Rpc { code: -32011 | -32601 | -32602, .. } => Meaning::NoHistory,
+            Self::Rpc { code: -32015, .. } => Meaning::Unusable,
             Self::Rpc { code: -32004 | -32014 | -32016 | -32019, .. } | Self::Answer(_) => {
                 Meaning::NotYet
             }
@@ -79,6 +79,16 @@ impl CallError {
             Self::Rpc { code: -32005 | -32429 | -32029 | 429, .. } => Meaning::Unreachable,
             Self::Rpc { .. } => Meaning::NotYet,
         }
+    }
+
+    /// Whether the provider asked us to slow down, which says nothing about the slot.
+    pub(super) fn is_throttling(&self) -> bool {
+        matches!(
+            self,
+            Self::Rpc { .. }
+                | Self::Http { status: StatusCode::TOO_MANY_REQUESTS, .. }
+                | Self::Http { retry_after: Some(_), .. }
+        )
     }
 
     fn from_reply(error: &Value) -> Self {
@@ -95,7 +105,10 @@ struct Pace {
 
 pub(super) struct Client {
     http: hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    pub(super) url: Uri,
+    /// Without its user and password, which the HTTP client would log.
+    url: Uri,
+    credentials: Option<String>,
+    pub(super) secrets: Secrets,
     interval: Duration,
     pace: Mutex<Pace>,
     pub(super) bytes: AtomicU64,
@@ -126,9 +139,17 @@ impl Client {
             paused_until: Instant::now(),
             pause: FIRST_PAUSE,
         });
+        let (credentials, secrets) =
+            (basic_credentials(&url), Secrets::new(&url, std::iter::empty()));
+        let mut parts = url.into_parts();
+        parts.authority = parts
+            .authority
+            .and_then(|authority| authority.as_str().rsplit('@').next()?.parse().ok());
         Ok(Self {
             http,
-            url,
+            url: Uri::from_parts(parts).map_err(|_| EndpointError::Url)?,
+            credentials,
+            secrets,
             interval: Duration::from_secs(1) / calls_per_second,
             pace,
             bytes: AtomicU64::new(0),
@@ -218,11 +239,8 @@ impl Client {
             .header(CONTENT_TYPE, "application/json")
             .header(ACCEPT_ENCODING, "gzip")
             .header(USER_AGENT, concat!("slotflow/", env!("CARGO_PKG_VERSION")));
-        if let Some((user, _)) =
-            self.url.authority().and_then(|authority| authority.as_str().rsplit_once('@'))
-        {
-            request =
-                request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(user)));
+        if let Some(credentials) = &self.credentials {
+            request = request.header(AUTHORIZATION, format!("Basic {credentials}"));
         }
         let call = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
         let exchange = async {

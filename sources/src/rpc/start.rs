@@ -8,8 +8,9 @@ use slotflow_chain::Slot;
 use super::client::{CallError, Client, Meaning};
 use super::slot_options;
 
-/// More slots in a row than a node is asked about, in search of one with a block.
-const LONGEST_PROBE: Slot = 256;
+/// Where to look for a block after a slot that has none. A leader skips four at a time.
+const PROBES: [Slot; 7] = [0, 1, 2, 4, 8, 32, 128];
+const CLOSE_ENOUGH_SECONDS: i64 = 60;
 
 /// The first slot wanted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,10 +48,15 @@ impl FromStr for Start {
 }
 
 impl Start {
-    /// Slot times have changed over the years, so a time is found by search, in about 40 calls.
-    pub(super) async fn resolve(self, client: &Client) -> Result<Slot, CallError> {
+    /// The first slot, and whether the node's history begins later than was asked. Slot times have
+    /// changed over the years, so a time is found by search, mostly in under 50 calls.
+    pub(super) async fn resolve(self, client: &Client) -> Result<(Slot, bool), CallError> {
+        let oldest = match client.call("getFirstAvailableBlock", json!([])).await {
+            Err(error) if error.meaning() == Meaning::Unreachable => return Err(error),
+            oldest => oldest.unwrap_or(0),
+        };
         let back = match self {
-            Self::Slot(slot) => return Ok(slot),
+            Self::Slot(slot) => return Ok((slot, slot < oldest)),
             Self::SecondsBack(back) => back,
         };
         let tip: Slot = client.call("getSlot", slot_options()).await?;
@@ -58,26 +64,28 @@ impl Start {
         let is_recent = async |slot: Slot| {
             Ok::<_, CallError>(time_from(client, slot, tip).await? >= Some(wanted))
         };
-        // A node that keeps less than was asked for gives all that it has.
-        let (mut low, mut high) = (tip.saturating_sub(u64::from(back) + 1), tip);
-        while low > 0 && is_recent(low).await? {
-            (low, high) = (low.saturating_sub(tip - low), low);
+        let (mut low, mut high) =
+            (tip.saturating_sub(u64::from(back) + 1).max(oldest.min(tip)), tip);
+        while low > oldest && is_recent(low).await? {
+            (low, high) = (low.saturating_sub(tip - low).max(oldest), low);
         }
         while low < high {
             let middle = low.midpoint(high);
             (low, high) = if is_recent(middle).await? { (low, middle) } else { (middle + 1, high) };
         }
-        Ok(high)
+        Ok((high, time_from(client, high, tip).await? > Some(wanted + CLOSE_ENOUGH_SECONDS)))
     }
 }
 
-/// The time of the first block from `slot` on, unless the node has none near there.
+/// The time of a block at or a little after `slot`, unless the node has none there.
 async fn time_from(client: &Client, slot: Slot, tip: Slot) -> Result<Option<i64>, CallError> {
-    for slot in slot..=tip.min(slot.saturating_add(LONGEST_PROBE)) {
+    for slot in
+        PROBES.map(|ahead| slot.saturating_add(ahead)).into_iter().filter(|&slot| slot <= tip)
+    {
         match client.call("getBlockTime", json!([slot])).await {
-            Err(error) if error.meaning() == Meaning::Pruned => break,
-            Err(error) if error.meaning() == Meaning::Absent => {}
-            time => return time.map(Some),
+            Err(error) if error.meaning() == Meaning::Unreachable => return Err(error),
+            Err(error) if matches!(error.meaning(), Meaning::Absent | Meaning::NotYet) => {}
+            time => return Ok(time.ok()),
         }
     }
     Ok(None)

@@ -2,11 +2,12 @@
 //!
 //! A bank is whole when it has its block meta and every index below the meta's count. The two can
 //! come in any order. Servers without bank ids give every bank the id 0, and there a second bank
-//! in a slot shows itself by a notice, or by contradicting the first.
+//! in a slot shows itself by a notice, or by contradicting the first. If that was sealed without a
+//! notice between them, it may be a mixture of the two, and is withdrawn.
 //!
 //! A connection that leaves transactions out has nothing to count. There a bank is whole if the
 //! connection was open before it began, and it has ended. Servers with bank ids send the meta
-//! last. On older ones the meta can overtake, so the bank must also be confirmed.
+//! last. On older ones the meta can overtake, so the bank or a descendant must be confirmed.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -33,6 +34,8 @@ pub(super) struct Bank {
     sealing: Sealing,
     /// The connection was open before the bank began.
     watched: bool,
+    /// The connection has had the notice of its creation.
+    announced: bool,
     votes: u32,
     /// How many banks this connection had in the slot before it.
     pub(super) ordinal: usize,
@@ -118,7 +121,8 @@ impl SlotBanks {
             let mut bank =
                 Bank { id, ordinal, notice: early.map(|early| early.1), ..Bank::default() };
             bank.sealing = self.sealing;
-            bank.watched = self.created.extract_if(.., |created| *created == id).count() > 0;
+            bank.announced = self.created.extract_if(.., |created| *created == id).count() > 0;
+            bank.watched = bank.announced;
             let repeats = newest.map(|at| std::mem::take(&mut self.banks[at].repeats));
             for (fingerprint, transaction, role) in repeats.unwrap_or_default().into_values() {
                 bank.add(fingerprint, transaction, role);
@@ -197,6 +201,47 @@ impl Connection {
         !self.headers.is_empty() && !self.is_astray() && now - self.heard <= super::gate::PATIENCE
     }
 
+    /// Its latest block that `is_lasting`.
+    pub(super) fn highest(&self, is_lasting: impl Fn(&BlockHeader) -> bool) -> Option<Slot> {
+        self.headers.iter().rfind(|(header, _)| is_lasting(header)).map(|(header, _)| header.slot)
+    }
+
+    /// The sealed block that this transaction shows to have been a mixture of two banks, perhaps.
+    pub(super) fn contradicted(
+        &self,
+        slot: Slot,
+        index: u32,
+        fingerprint: Fingerprint,
+    ) -> Option<&BlockHeader> {
+        let bank = self.slots.get(&slot)?.banks.last()?;
+        let is_suspect =
+            bank.id == 0 && bank.sealed && !bank.ended && !bank.admits(index, fingerprint);
+        bank.header.as_deref().filter(|_| is_suspect)
+    }
+
+    /// The banks that lacked only a notice to be whole, and can do without: the block is proven,
+    /// and this connection has gone on to its child.
+    pub(super) fn overtaken(
+        &mut self,
+        is_proven: impl Fn(&BlockHeader) -> bool,
+    ) -> impl Iterator<Item = &mut Bank> {
+        let has_child = |header: &BlockHeader| {
+            self.headers.iter().any(|(child, _)| child.parent_hash == header.hash)
+        };
+        let banks = self.slots.values_mut().flat_map(|slot| &mut slot.banks);
+        let waiting = banks.filter(|bank| {
+            bank.sealing == Sealing::ByOrder && bank.notice.is_none() && !bank.sealed
+        });
+        waiting
+            .filter(move |bank| {
+                bank.header.as_deref().is_some_and(|own| is_proven(own) && has_child(own))
+            })
+            .map(|bank| {
+                bank.notice = Some(Notice::Confirmed);
+                bank
+            })
+    }
+
     pub(super) fn bank_for_transaction(
         &mut self,
         slot: Slot,
@@ -232,6 +277,10 @@ impl Connection {
         notice: Notice,
     ) -> Option<&mut Bank> {
         let SlotBanks { banks, early, .. } = self.slot(slot);
+        // Banks with ids run side by side, so a notice without one could be for any of them.
+        if id.is_none() && banks.iter().filter(|bank| bank.id != 0).count() > 1 {
+            return None;
+        }
         let Some(bank) = banks.iter_mut().rfind(|bank| id.is_none_or(|id| id == bank.id)) else {
             *early = (*early).max(Some((id, notice)));
             return None;
@@ -241,12 +290,18 @@ impl Connection {
     }
 
     pub(super) fn created(&mut self, slot: Slot, id: Option<u64>) {
-        // The notice can trail its bank's first transactions, so it ends only a finished bank.
-        let is_over = |bank: &&mut Bank| id.unwrap_or(0) == 0 && bank.sealed;
+        // The notice may trail its own bank's first transactions. So it ends only a bank that is
+        // finished, that had a notice of its own, or whose notice came before the connection did.
+        let is_new = self.headers.is_empty();
+        let is_over = |bank: &&mut Bank| bank.id == 0 && (bank.sealed || bank.announced || is_new);
         let SlotBanks { banks, created, .. } = self.slot(slot);
+        let id = id.unwrap_or(0);
         banks.iter_mut().filter(is_over).for_each(|bank| bank.ended = true);
+        match banks.iter_mut().rfind(|bank| bank.id == id && !bank.ended) {
+            Some(own) => own.announced = true,
+            None => created.push(id),
+        }
         created.truncate(MOST_BANKS);
-        created.push(id.unwrap_or(0));
     }
 
     pub(super) fn dead(&mut self, slot: Slot) {

@@ -12,9 +12,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use slotflow_chain::{Block, BlockHash, BlockHeader, ChainEvent, Extent, Heads, Slot};
+use slotflow_chain::{Block, BlockHash, BlockHeader, ChainEvent, Extent, Heads, Slot, SourceId};
 
-use super::{Assume, Fault, Ticks};
+use super::{Assume, Ticks, fingerprint};
 use crate::Notice;
 
 /// How long a proven block waits for a missing ancestor.
@@ -31,9 +31,23 @@ const MOST_ROOTS: usize = 64;
 
 struct Known {
     header: Arc<BlockHeader>,
-    whole: Option<Arc<Block>>,
+    /// Its contents, from each source that has delivered them. The first copy is the one in use.
+    copies: Vec<(SourceId, Arc<Block>)>,
     /// When it stops waiting for its parent.
     deadline: Ticks,
+}
+
+impl Known {
+    fn whole(&self) -> Option<&Arc<Block>> {
+        self.copies.first().map(|(_, block)| block)
+    }
+
+    /// Adds a copy. One that agrees with the first shares it, so that falling back changes nothing.
+    fn add(&mut self, source: SourceId, block: Arc<Block>) {
+        let prints = |block: &Block| block.transactions.iter().map(fingerprint).collect::<Vec<_>>();
+        let same = self.whole().filter(|first| prints(first) == prints(&block)).cloned();
+        self.copies.push((source, same.unwrap_or(block)));
+    }
 }
 
 pub(super) struct Forks {
@@ -75,17 +89,18 @@ impl Forks {
         Heads::new(&self.extent, self.confirmed, self.applied.iter().map(|block| block.slot()))
     }
 
-    /// Why a finalized block cannot be on the chain that history holds.
-    pub(super) fn conflict(&self, header: &BlockHeader) -> Option<Fault> {
-        let BlockHeader { slot, parent_slot, .. } = *header;
-        let is_foreign = self.extent.last() == Some(parent_slot)
-            && self.root_hash.as_ref().is_some_and(|hash| *hash != header.parent_hash);
-        let skips_history = self.extent.covered().overlaps(header.covers());
-        (is_foreign || skips_history).then_some(Fault::OtherChain { slot })
+    /// Whether the block claims to skip a slot that is finalized.
+    pub(super) fn skips_history(&self, header: &BlockHeader) -> bool {
+        self.extent.covered().overlaps(header.covers())
     }
 
-    pub(super) fn ask_from(&mut self, first: Slot) {
-        self.extent.ask_from(first);
+    /// Whether the block is confirmed, or is among the latest finalized.
+    pub(super) fn is_lasting(&self, header: &BlockHeader) -> bool {
+        self.is_proven(header) || self.roots.iter().any(|root| root.hash == header.hash)
+    }
+
+    pub(super) fn want(&mut self, first: Slot, last: Option<Slot>) {
+        self.extent.want(first, last);
     }
 
     /// The slots that the lowest proven block above the chain is waiting for.
@@ -93,7 +108,7 @@ impl Forks {
         let next = self.after_confirmed()?;
         let mut proven =
             self.proven.range(next..).filter_map(|(&slot, (hash, _))| self.find(slot, hash));
-        let parent = proven.find(|known| known.whole.is_some())?.header.parent_slot;
+        let parent = proven.find(|known| known.whole().is_some())?.header.parent_slot;
         (next <= parent).then_some((next, parent))
     }
 
@@ -121,23 +136,33 @@ impl Forks {
     pub(super) fn learn(
         &mut self,
         header: &Arc<BlockHeader>,
-        whole: Option<Arc<Block>>,
+        whole: Option<(SourceId, Arc<Block>)>,
         notice: Option<Notice>,
         now: Ticks,
     ) {
         let known = self.entry(header, now + PATIENCE);
-        known.whole = known.whole.take().or(whole);
+        whole.into_iter().for_each(|(source, block)| known.add(source, block));
         if notice.is_some() || self.is_proven(header) {
             self.prove(header, notice == Some(Notice::Finalized), now);
         }
     }
 
     /// Takes a block from a source that gives only finalized blocks, and so has no more to wait for.
-    pub(super) fn finalized_block(&mut self, block: Arc<Block>, now: Ticks) {
+    pub(super) fn finalized_block(&mut self, source: SourceId, block: Arc<Block>, now: Ticks) {
         let header = block.header.clone();
         let known = self.entry(&header, now);
-        (known.whole, known.deadline) = (Some(block), now);
+        known.add(source, block);
+        known.copies.rotate_right(1);
+        known.deadline = now;
         self.prove(&header, true, now);
+    }
+
+    /// Forgets a source's copy of a block, which may hold transactions of another bank.
+    pub(super) fn withdraw(&mut self, source: SourceId, header: &BlockHeader) {
+        let rivals = self.known.get_mut(&header.slot).into_iter().flatten();
+        for known in rivals.filter(|known| known.header.hash == header.hash) {
+            known.copies.retain(|(owner, _)| *owner != source);
+        }
     }
 
     /// Takes a notice that names no block. It can only mean the one that is confirmed there.
@@ -158,7 +183,7 @@ impl Forks {
             return;
         };
         // From the top down, so that where forks disagree the highest block decides.
-        let whole = self.known.values().rev().flatten().filter(|known| known.whole.is_some());
+        let whole = self.known.values().rev().flatten().filter(|known| known.whole().is_some());
         let headers: Vec<_> = whole.map(|known| known.header.clone()).collect();
         let mut ancestor: Option<(Slot, &BlockHash)> = None;
         for (above, header) in headers.iter().enumerate() {
@@ -225,7 +250,7 @@ impl Forks {
         let rivals = self.known.entry(header.slot).or_default();
         let position = rivals.iter().position(|known| known.header.hash == header.hash);
         let position = position.unwrap_or_else(|| {
-            rivals.push(Known { header: header.clone(), whole: None, deadline });
+            rivals.push(Known { header: header.clone(), copies: Vec::new(), deadline });
             rivals.len() - 1
         });
         &mut rivals[position]
@@ -270,11 +295,19 @@ impl Forks {
 
     fn best_chain(&self, now: Ticks) -> Vec<Arc<Block>> {
         let above = |tip: Option<Slot>| (tip.map_or(Unbounded, Excluded), Unbounded);
+        let still_proven =
+            self.applied[..self.confirmed].iter().rfind(|block| self.is_proven(&block.header));
+        let passed = still_proven.map(|block| block.slot());
         let (mut chain, mut tip) = (Vec::new(), self.extent.last());
         for (&slot, (hash, _)) in self.proven.range(above(tip)) {
-            let Some(Known { whole: Some(block), deadline, .. }) = self.find(slot, hash) else {
+            let Some(known) = self.find(slot, hash) else { continue };
+            let (Some(block), deadline) = (known.whole(), &known.deadline) else { continue };
+            // One that comes after the chain has gone on without it waits to be backfilled.
+            if Some(slot) < passed
+                && self.applied.binary_search_by_key(&slot, |applied| applied.slot()).is_err()
+            {
                 continue;
-            };
+            }
             let parent = block.header.parent_slot;
             if tip.is_some_and(|tip| parent > tip)
                 && now < *deadline
@@ -293,7 +326,7 @@ impl Forks {
         let mut descendants: Vec<(&Arc<Block>, Option<usize>)> = Vec::new();
         // Rivals go in reverse, so that of the highest the first to arrive ends up last.
         let rivals = self.known.range(above(tip)).flat_map(|(_, rivals)| rivals.iter().rev());
-        for block in rivals.filter_map(|known| known.whole.as_ref()) {
+        for block in rivals.filter_map(|known| known.whole()) {
             let BlockHeader { parent_slot, parent_hash, .. } = &*block.header;
             let is_parent = |(other, _): &(&Arc<Block>, _)| {
                 other.slot() == *parent_slot && other.header.hash == *parent_hash
@@ -318,7 +351,7 @@ impl Forks {
     fn backfill(&mut self, events: &mut Vec<ChainEvent>) {
         let Some(root) = self.extent.last() else { return };
         for (&slot, (hash, _)) in self.proven.range(..=root) {
-            if let Some(block) = self.find(slot, hash).and_then(|known| known.whole.clone())
+            if let Some(block) = self.find(slot, hash).and_then(|known| known.whole().cloned())
                 && !self.extent.covered().overlaps(block.header.covers())
             {
                 self.extent.insert(block.header.covers());

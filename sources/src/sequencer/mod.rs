@@ -1,15 +1,17 @@
 //! Makes one ordered stream of chain events from the messages of all sources.
 //!
 //! It is a state machine without I/O or a clock: time is the number of calls to
-//! [`Sequencer::tick`]. It has three parts:
+//! [`Sequencer::tick`]. It has four parts:
 //!
 //! - `banks` gathers each connection's transactions by bank, until a block is provably whole.
 //! - `forks` takes whole blocks and notices, follows one head, and finalizes.
+//! - `history` keeps out what history already has, and what contradicts it.
 //! - `gate` passes transactions on at once, without duplicates, one slot at a time.
 
 mod banks;
 mod forks;
 mod gate;
+mod history;
 #[cfg(test)]
 mod tests;
 
@@ -19,11 +21,12 @@ use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use slotflow_chain::transaction::signature_of;
-use slotflow_chain::{Block, ChainEvent, Coverage, Filter, Heads, RawTransaction, Slot, SourceId};
+use slotflow_chain::{ChainEvent, Coverage, Filter, Heads, RawTransaction, Slot, SourceId};
 
 use self::banks::Connection;
 use self::forks::Forks;
 use self::gate::{Arrival, Gate};
+use self::history::History;
 use crate::{Message, Notice, Role};
 
 /// How often [`Sequencer::tick`] is to be called.
@@ -48,7 +51,7 @@ pub enum Fault {
     )]
     Short { slot: Slot, got: usize, of: u32 },
     #[error(
-        "the block in slot {slot} contradicts history, and is left out: is it from another cluster?"
+        "the block in slot {slot} contradicts history, so it and its descendants are left out: is it from another cluster?"
     )]
     OtherChain { slot: Slot },
 }
@@ -67,8 +70,7 @@ pub struct Sequencer {
     gate: Gate,
     forks: Forks,
     filter: Arc<Filter>,
-    /// What history held at the start.
-    stored: Coverage,
+    history: History,
     faults: Vec<(SourceId, Fault)>,
     now: Ticks,
 }
@@ -81,7 +83,7 @@ impl Sequencer {
             gate: Gate::default(),
             forks: Forks::new(stored.extent(&filter), stored.head_hash().cloned()),
             filter,
-            stored,
+            history: History::new(stored, sources),
             faults: Vec::new(),
             now: 0,
         }
@@ -109,18 +111,18 @@ impl Sequencer {
                 *connection = Connection::new(sealing);
                 return self.gate.forget(source);
             }
-            Message::Begin(first) => {
-                self.forks.ask_from(first);
-                return events.push(ChainEvent::Begin(first));
+            Message::Wanted { first, last } => {
+                self.forks.want(first, last);
+                return events.push(ChainEvent::Wanted { first, last });
             }
             Message::Finalized(mut block) => {
-                if let Some(conflict) = self.forks.conflict(&block.header) {
-                    return self.faults.push((source, conflict));
+                if self.history.refuses(source, &block.header, &self.forks, &mut self.faults) {
+                    return;
                 }
                 block.transactions.retain(|transaction| self.filter.takes(transaction));
                 block.omitted.filter = self.filter.clone();
                 self.gate.whole_block(arrival(block.slot(), 0), &block, events);
-                self.forks.finalized_block(without_stored(block, &self.stored), now);
+                self.forks.finalized_block(source, self.history.subtract_from(block), now);
                 return self.settle(events);
             }
             Message::Transaction { slot, bank, transaction, mut role } => {
@@ -129,6 +131,9 @@ impl Sequencer {
                     role = Role::Omitted;
                 }
                 let (index, fingerprint) = (transaction.index, fingerprint(&transaction));
+                if let Some(suspect) = connection.contradicted(slot, index, fingerprint) {
+                    self.forks.withdraw(source, suspect);
+                }
                 let bank = connection.bank_for_transaction(slot, bank, index, fingerprint, now);
                 if is_heard {
                     let content = (role == Role::Content).then_some(&transaction);
@@ -168,22 +173,23 @@ impl Sequencer {
                 bank
             }
         };
-        if let Some(bank) = bank
-            && let Some(header) = bank.header.clone()
+        if let Some(current) = bank
+            && let Some(header) = current.header.clone()
         {
-            if bank.notice == Some(Notice::Finalized)
-                && let Some(conflict) = self.forks.conflict(&header)
+            let notice = current.notice;
+            if notice.is_some()
+                && self.history.refuses(source, &header, &self.forks, &mut self.faults)
             {
-                return self.faults.push((source, conflict));
+                return;
             }
-            let whole = bank.seal(&self.filter);
-            if let Some(block) = whole.as_ref().filter(|_| is_heard && bank.ordinal == 0) {
+            let whole = current.seal(&self.filter);
+            if let Some(block) = whole.as_ref().filter(|_| is_heard && current.ordinal == 0) {
                 self.gate.whole_block(arrival(header.slot, 0), block, events);
             }
             self.forks.learn(
                 &header,
-                whole.map(|block| without_stored(block, &self.stored)),
-                bank.notice,
+                whole.map(|block| (source, self.history.subtract_from(block))),
+                notice,
                 now,
             );
         }
@@ -194,11 +200,23 @@ impl Sequencer {
     pub fn tick(&mut self, events: &mut Vec<ChainEvent>) {
         self.now += 1;
         self.gate.advance(self.now, events);
+        for (source, connection) in self.connections.iter_mut().enumerate() {
+            let overtaken = connection.overtaken(|header| self.forks.is_lasting(header));
+            for block in overtaken.filter_map(|bank| bank.seal(&self.filter)).collect::<Vec<_>>() {
+                let block = self.history.subtract_from(block);
+                self.forks.learn(&block.header.clone(), Some((source, block)), None, self.now);
+            }
+        }
         self.settle(events);
         for (source, connection) in self.connections.iter_mut().enumerate() {
             connection.prune(|slot| self.forks.covers(slot), self.now);
             self.faults.extend(connection.short_blocks(self.now).map(|fault| (source, fault)));
         }
+    }
+
+    /// The latest confirmed block that the source has spoken of.
+    pub fn highest_lasting(&self, source: SourceId) -> Option<Slot> {
+        self.connections[source].highest(|header| self.forks.is_lasting(header))
     }
 
     /// What has been found wrong with the sources since this was last called.
@@ -243,19 +261,15 @@ impl Sequencer {
         let start = events.len();
         self.forks.settle(self.now, events);
         for position in start..events.len() {
-            if let ChainEvent::Confirm(block) = &events[position] {
-                let header = block.header.clone();
-                self.gate.skipped(&header, self.now, events);
+            match &events[position] {
+                ChainEvent::Confirm(block) => {
+                    self.gate.skipped(&block.header.clone(), self.now, events)
+                }
+                ChainEvent::Finalize(block) | ChainEvent::Backfill(block) => {
+                    self.history.add(block)
+                }
+                _ => {}
             }
         }
     }
-}
-
-/// Leaves out of a block what history already has of it, under narrower filters.
-fn without_stored(mut block: Block, stored: &Coverage) -> Arc<Block> {
-    for narrower in stored.filters_at(block.slot()) {
-        block.transactions.retain(|transaction| !narrower.takes(transaction));
-        block.omitted.already_stored = true;
-    }
-    Arc::new(block)
 }

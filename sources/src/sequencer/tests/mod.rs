@@ -5,7 +5,7 @@ mod schedules;
 use std::collections::BTreeSet;
 
 use prost::Message as _;
-use slotflow_chain::BlockHeader;
+use slotflow_chain::{Block, BlockHeader};
 use yellowstone_grpc_proto::prelude as proto;
 
 use super::*;
@@ -95,6 +95,10 @@ impl Model {
             }
             ChainEvent::Undo(block) => {
                 assert_eq!(self.applied.pop().as_ref(), Some(block));
+                assert!(
+                    self.applied.len() >= self.confirmed,
+                    "in these chains, what is confirmed lasts"
+                );
                 self.confirmed = self.confirmed.min(self.applied.len());
             }
             ChainEvent::Confirm(block) => {
@@ -107,7 +111,7 @@ impl Model {
                 self.finalized.push(block.clone());
             }
             ChainEvent::Backfill(block) => self.finalized.push(block.clone()),
-            ChainEvent::Begin(_) => {}
+            ChainEvent::Wanted { .. } => {}
         }
     }
 }
@@ -148,7 +152,7 @@ impl Harness {
             ChainEvent::Confirm(block) => format!("confirm:{}", block.header.hash),
             ChainEvent::Finalize(block) => format!("final:{}", block.header.hash),
             ChainEvent::Backfill(block) => format!("backfill:{}", block.header.hash),
-            ChainEvent::Begin(slot) => format!("begin:{slot}"),
+            ChainEvent::Wanted { first, .. } => format!("wanted:{first}"),
         });
         words.collect::<Vec<_>>().join(" ")
     }
@@ -202,11 +206,8 @@ fn a_second_bank_is_not_streamed_and_can_still_win() {
             harness.push(0, &contents(&block("10a", "9", 1), second_id / 2)),
             "10.0 closed:10a apply:10a"
         );
-        assert_eq!(harness.push(0, &contents(&block("10b", "9", 2), second_id)), "");
-        assert_eq!(
-            harness.push(0, &notice(10, Notice::Finalized)),
-            "undo:10a apply:10b confirm:10b final:10b"
-        );
+        let second = [contents(&block("10b", "9", 2), second_id), notice(10, Notice::Finalized)];
+        assert_eq!(harness.push(0, &second.concat()), "undo:10a apply:10b confirm:10b final:10b");
     }
 }
 
@@ -273,4 +274,48 @@ fn a_source_that_leaves_transactions_out_or_follows_another_chain_is_reported() 
         [(0, Fault::Short { slot: 11, got: 2, of: 3 }), (1, Fault::OtherChain { slot: 11 })]
     );
     assert_eq!(harness.model.finalized.len(), 1);
+}
+
+#[test]
+fn without_ids_a_bank_that_is_abandoned_silently_is_never_mixed_into_the_next() {
+    let (dead, winner) = (contents(&block("10a", "9", 3), 0), block("10b", "9", 3));
+    let (own, created) = (contents(&winner, 0), notice(10, Notice::Created));
+    for (announced, expected) in [(&created[..], vec![winner]), (&[], Vec::new())] {
+        let mut harness = Harness::new();
+        harness.push(
+            0,
+            &[
+                announced,
+                &dead[..2],
+                announced,
+                &own[2..],
+                &own[..2],
+                &notice(10, Notice::Finalized),
+            ]
+            .concat(),
+        );
+        harness.push(
+            0,
+            &[contents(&block("11", "10b", 0), 0), notice(11, Notice::Finalized)].concat(),
+        );
+        harness.model.finalized.retain(|block| block.slot() == 10);
+        let contents = |blocks: &[Arc<Block>]| {
+            blocks.iter().map(|block| block.transactions.clone()).collect::<Vec<_>>()
+        };
+        assert_eq!(contents(&harness.model.finalized), contents(&expected));
+    }
+}
+
+#[test]
+fn a_gap_is_not_filled_from_another_chain() {
+    let mut harness = Harness::new();
+    let finalized = |name, parent| Message::Finalized((*block(name, parent, 0)).clone());
+    harness.push(0, &[finalized("10", "9"), finalized("14", "13")]);
+    assert_eq!(
+        harness
+            .push(1, &[finalized("11x", "10x"), finalized("12x", "11x"), finalized("13x", "12x")]),
+        ""
+    );
+    assert_eq!(harness.push(2, &[finalized("13x", "10")]), "");
+    assert_eq!(harness.push(2, &[finalized("13", "10")]), "backfill:13");
 }

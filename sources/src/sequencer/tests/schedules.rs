@@ -138,8 +138,9 @@ impl Endpoint {
         let mut messages = if self.has_ids {
             interleave(random, rival, own)
         } else {
-            // Without ids, a validator runs one bank of a slot at a time, and says when it drops one.
-            let endings = step.losers.iter().flat_map(|loser| notice(loser.slot(), Notice::Dead));
+            // Without ids, a validator runs one bank of a slot at a time, and may not say that it dropped one.
+            let announced = step.losers.iter().filter(|_| random.random());
+            let endings = announced.flat_map(|loser| notice(loser.slot(), Notice::Dead));
             let rival: Vec<_> = rival.into_iter().chain(endings).collect();
             if step.losers.iter().any(|loser| loser.slot() == slot) {
                 [rival, own].concat()
@@ -147,10 +148,7 @@ impl Endpoint {
                 interleave(random, rival, own)
             }
         };
-        let is_owed = self.is_healthy && self.sealing == Sealing::ByOrder;
-        for (level, chance) in
-            [(Notice::Confirmed, if is_owed { 1.0 } else { 0.6 }), (Notice::Finalized, 0.5)]
-        {
+        for (level, chance) in [(Notice::Confirmed, 0.6), (Notice::Finalized, 0.5)] {
             messages.extend(random.random_bool(chance).then_some(Message::Status {
                 slot,
                 bank: id,
@@ -252,9 +250,12 @@ impl World {
         self.feeds.settle(&mut post);
     }
 
-    fn fill(&mut self, steps: &[Step]) {
-        let wanted =
-            [self.sequencer.heads().gaps, self.sequencer.hole().into_iter().collect()].concat();
+    /// Fetches what is missing, as an RPC source would, and `ahead` slots past the finalized head.
+    fn fill(&mut self, steps: &[Step], ahead: Slot) {
+        let Heads { gaps: mut wanted, finalized, .. } = self.sequencer.heads();
+        wanted.extend(
+            self.sequencer.hole().into_iter().chain(finalized.map(|head| (head + 1, head + ahead))),
+        );
         for step in steps.iter().filter(|step| is_within(&wanted, step.winner.slot())) {
             self.run(|sequencer, events| {
                 sequencer.push(RPC, Message::Finalized((*step.winner).clone()), events)
@@ -310,9 +311,13 @@ fn check(seed: u64) -> usize {
                 batch.for_each(|message| sequencer.push(source, message, events))
             });
         }
+        if now + 1 == steps.len() && has_healthy {
+            let confirmation = notice(steps[now - 1].winner.slot(), Notice::Confirmed).remove(0);
+            world.run(|sequencer, events| sequencer.push(0, confirmation, events));
+        }
         (0..random.random_range(0..8)).for_each(|_| world.run(Sequencer::tick));
         if has_rpc && random.random() {
-            world.fill(&steps[..now]);
+            world.fill(&steps[..now], random.random_range(0..3));
         }
     }
     let last = &steps.last().unwrap().winner;
@@ -326,7 +331,7 @@ fn check(seed: u64) -> usize {
     });
     world.run(Sequencer::flush);
     if has_rpc {
-        world.fill(&steps);
+        world.fill(&steps, 0);
     }
 
     let Heads { first, finalized, gaps, .. } = world.sequencer.heads();
