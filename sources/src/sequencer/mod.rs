@@ -200,13 +200,6 @@ impl Sequencer {
     pub fn tick(&mut self, events: &mut Vec<ChainEvent>) {
         self.now += 1;
         self.gate.advance(self.now, events);
-        for (source, connection) in self.connections.iter_mut().enumerate() {
-            let overtaken = connection.overtaken(|header| self.forks.is_lasting(header));
-            for block in overtaken.filter_map(|bank| bank.seal(&self.filter)).collect::<Vec<_>>() {
-                let block = self.history.subtract_from(block);
-                self.forks.learn(&block.header.clone(), Some((source, block)), None, self.now);
-            }
-        }
         self.settle(events);
         for (source, connection) in self.connections.iter_mut().enumerate() {
             connection.prune(|slot| self.forks.covers(slot), self.now);
@@ -258,6 +251,13 @@ impl Sequencer {
     }
 
     fn settle(&mut self, events: &mut Vec<ChainEvent>) {
+        for (source, connection) in self.connections.iter_mut().enumerate() {
+            let overtaken = connection.overtaken(|header| self.forks.is_lasting(header));
+            for block in overtaken.filter_map(|bank| bank.seal(&self.filter)).collect::<Vec<_>>() {
+                let block = self.history.subtract_from(block);
+                self.forks.learn(&block.header.clone(), Some((source, block)), None, self.now);
+            }
+        }
         let start = events.len();
         self.forks.settle(self.now, events);
         for position in start..events.len() {

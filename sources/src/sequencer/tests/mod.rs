@@ -206,7 +206,10 @@ fn a_second_bank_is_not_streamed_and_can_still_win() {
             harness.push(0, &contents(&block("10a", "9", 1), second_id / 2)),
             "10.0 closed:10a apply:10a"
         );
-        let second = [contents(&block("10b", "9", 2), second_id), notice(10, Notice::Finalized)];
+        let second = [
+            contents(&block("10b", "9", 2), second_id),
+            vec![Message::Status { slot: 10, bank: Some(second_id), notice: Notice::Finalized }],
+        ];
         assert_eq!(harness.push(0, &second.concat()), "undo:10a apply:10b confirm:10b final:10b");
     }
 }
