@@ -36,6 +36,8 @@ pub(super) struct Bank {
     watched: bool,
     /// The connection has had the notice of its creation.
     announced: bool,
+    /// It showed itself by contradicting another bank, which may have taken its start.
+    split: bool,
     votes: u32,
     /// How many banks this connection had in the slot before it.
     pub(super) ordinal: usize,
@@ -122,7 +124,7 @@ impl SlotBanks {
                 Bank { id, ordinal, notice: early.map(|early| early.1), ..Bank::default() };
             bank.sealing = self.sealing;
             bank.announced = self.created.extract_if(.., |created| *created == id).count() > 0;
-            bank.watched = bank.announced;
+            (bank.watched, bank.split) = (bank.announced, newest.is_some());
             let repeats = newest.map(|at| std::mem::take(&mut self.banks[at].repeats));
             for (fingerprint, transaction, role) in repeats.unwrap_or_default().into_values() {
                 bank.add(fingerprint, transaction, role);
@@ -264,7 +266,7 @@ impl Connection {
         // A bank begins after its parent ends.
         let saw_parent = self.headers.iter().any(|(known, _)| known.hash == header.parent_hash);
         let bank = self.slot(header.slot).bank(id, now, same_block);
-        bank.watched |= saw_parent;
+        bank.watched |= saw_parent && !bank.split;
         bank.header = Some(header.clone());
         bank
     }
@@ -290,10 +292,11 @@ impl Connection {
     }
 
     pub(super) fn created(&mut self, slot: Slot, id: Option<u64>) {
-        // The notice may trail its own bank's first transactions. So it ends only a bank that is
-        // finished, that had a notice of its own, or whose notice came before the connection did.
+        // The notice may trail its own bank's first transactions. So it ends only a bank that has
+        // its meta, that had a notice of its own, or whose notice came before the connection did.
         let is_new = self.headers.is_empty();
-        let is_over = |bank: &&mut Bank| bank.id == 0 && (bank.sealed || bank.announced || is_new);
+        let is_over =
+            |bank: &&mut Bank| bank.id == 0 && (bank.header.is_some() || bank.announced || is_new);
         let SlotBanks { banks, created, .. } = self.slot(slot);
         let id = id.unwrap_or(0);
         banks.iter_mut().filter(is_over).for_each(|bank| bank.ended = true);

@@ -14,6 +14,8 @@ use super::*;
 use crate::Sealing;
 
 const RPC: SourceId = 3;
+/// Rare schedules that have found faults.
+const HARD_SEEDS: [u64; 3] = [2728, 14_839, 18_184];
 
 /// One block of the lasting chain, and the dead fork that ran beside it.
 struct Step {
@@ -386,5 +388,8 @@ fn promises_1_2_and_4_hold_under_any_schedule() {
     let seeds = std::env::var("SLOTFLOW_SEEDS").map_or(2000, |count| count.parse().unwrap());
     let run =
         |seed| std::panic::catch_unwind(|| check(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
-    assert!((0..seeds).map(run).sum::<usize>() > 0, "some schedules should leave gaps");
+    assert!(
+        (0..seeds).chain(HARD_SEEDS).map(run).sum::<usize>() > 0,
+        "some schedules should leave gaps"
+    );
 }
