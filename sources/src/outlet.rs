@@ -6,7 +6,7 @@ use slotflow_chain::{Filter, SourceId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::ingest::Progress;
-use crate::{Message, SourceMonitor, SourceState};
+use crate::{Message, SourceMonitor};
 
 /// A source that is more slots than this behind another is not keeping up.
 const CLOSE_BEHIND: u64 = 16;
@@ -47,10 +47,6 @@ impl Outlet {
                 }
                 _ => {}
             }
-        }
-        // Only that it speaks of the chain shows a connection to be any good.
-        if messages.iter().any(|message| message.slot().is_some()) {
-            self.monitor.set_state(SourceState::Streaming);
         }
         self.batches
             .send(Batch { source: self.source, messages, _receipt: None })

@@ -25,7 +25,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(1);
 pub enum SourceState {
     /// Trying to reach its endpoint.
     Connecting,
-    /// Delivering.
+    /// Connected, or reading.
     Streaming,
     /// Connected, and delivering no blocks that last.
     Stalled,

@@ -5,6 +5,7 @@
 
 mod commands;
 mod config;
+mod damage;
 mod files;
 mod filter;
 mod forks;

@@ -196,3 +196,74 @@ impl Argument {
         Some(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// A program, its parsed instruction, and the accounts and the parts of the data.
+    type Case<'a> = (&'a str, Value, &'a [&'a str], &'a [&'a [u8]]);
+
+    #[test]
+    fn instructions_get_back_their_accounts_and_bytes() {
+        let (key, zeros) = (SYSTEM, [0; 32]);
+        let amount = |amount: u64| amount.to_le_bytes();
+        let transfer = json!({"type": "transfer", "info": {
+            "amount": "7", "destination": "to", "multisigAuthority": "all", "signers": ["x", "y"], "source": "from",
+        }});
+        let cases: [Case<'_>; 8] = [
+            (
+                SYSTEM,
+                json!({"type": "createAccountWithSeed", "info": {
+                    "base": key, "lamports": 5, "newAccount": "new", "owner": key, "seed": "ab", "source": "from", "space": 165,
+                }}),
+                &["from", "new", key],
+                &[&[3, 0, 0, 0], &zeros, &amount(2), b"ab", &amount(5), &amount(165), &zeros],
+            ),
+            (TOKEN, transfer.clone(), &["from", "to", "all", "x", "y"], &[&[3], &amount(7)]),
+            (
+                TOKEN,
+                json!({"type": "setAuthority", "info": {"account": "a", "authority": "b", "authorityType": "closeAccount", "newAuthority": null}}),
+                &["a", "b"],
+                &[&[6, 3, 0]],
+            ),
+            (
+                TOKEN,
+                json!({"type": "initializeMint2", "info": {"decimals": 9, "freezeAuthority": key, "mint": "m", "mintAuthority": key}}),
+                &["m"],
+                &[&[20, 9], &zeros, &[1], &zeros],
+            ),
+            (
+                TOKEN_2022,
+                json!({"type": "getAccountDataSize", "info": {"extensionTypes": ["immutableOwner"], "mint": "m"}}),
+                &["m"],
+                &[&[21, 7, 0]],
+            ),
+            (
+                TOKEN,
+                json!({"type": "batch", "info": {"instructions": [transfer, {"type": "syncNative", "info": {"account": "a"}}]}}),
+                &["from", "to", "all", "x", "y", "a"],
+                &[&[255, 5, 9, 3], &amount(7), &[1, 1, 17]],
+            ),
+            (
+                ASSOCIATED_TOKEN,
+                json!({"type": "createIdempotent", "info": {
+                    "account": "a", "mint": "m", "source": "from", "systemProgram": "s", "tokenProgram": "t", "wallet": "w",
+                }}),
+                &["from", "a", "w", "m", "s", "t"],
+                &[&[1]],
+            ),
+            (MEMO, json!("é"), &[], &[&[0xc3, 0xa9]]),
+        ];
+        for (program, parsed, accounts, data) in cases {
+            assert_eq!(
+                rebuild(program, &parsed),
+                Some((accounts.to_vec(), data.concat())),
+                "{parsed}"
+            );
+        }
+        assert_eq!(rebuild(TOKEN, &json!({"type": "transfer", "info": {"amount": "many"}})), None);
+    }
+}

@@ -197,6 +197,7 @@ async fn relay(
     sealing: Sealing,
     outlet: &Outlet,
 ) -> Result<Option<Break>, Stopped> {
+    outlet.monitor.set_state(SourceState::Streaming);
     outlet.send(vec![Message::Connected(sealing)]).await?;
     let mut last_needed = Instant::now();
     loop {

@@ -9,12 +9,13 @@
 //! connection was open before it began, and it has ended. Servers with bank ids send the meta
 //! last. On older ones the meta can overtake, so the bank or a descendant must be confirmed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use slotflow_chain::{Block, BlockHeader, Filter, Omitted, RawTransaction, Slot};
 
+use super::trail::Trail;
 use super::{Fault, Fingerprint, Ticks};
 use crate::{Notice, Role, Sealing};
 
@@ -24,9 +25,6 @@ const LIFETIME: Ticks = 600;
 const MOST_SLOTS: usize = 512;
 /// Past this many banks in a slot the oldest is forgotten.
 const MOST_BANKS: usize = 8;
-
-/// How many of a connection's latest block metas are remembered.
-const MOST_HEADERS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Bank {
@@ -145,41 +143,12 @@ impl SlotBanks {
 pub(super) struct Connection {
     slots: BTreeMap<Slot, SlotBanks>,
     sealing: Sealing,
-    /// Its latest block metas, each with whether it is on a dead fork.
-    headers: VecDeque<(Arc<BlockHeader>, bool)>,
-    /// When the latest of them came.
-    heard: Ticks,
+    pub(super) trail: Trail,
 }
 
 impl Connection {
     pub(super) fn new(sealing: Sealing) -> Self {
         Self { sealing, ..Self::default() }
-    }
-
-    /// Notes a block meta, even of a slot that is settled.
-    pub(super) fn follow(
-        &mut self,
-        header: &Arc<BlockHeader>,
-        is_dead: impl Fn(&BlockHeader) -> bool,
-        now: Ticks,
-    ) {
-        let parent = self.headers.iter().find(|(known, _)| known.hash == header.parent_hash);
-        let dead = is_dead(header) || parent.is_some_and(|(parent, dead)| *dead || is_dead(parent));
-        if self.headers.len() == MOST_HEADERS {
-            self.headers.pop_front();
-        }
-        self.headers.push_back((header.clone(), dead));
-        self.heard = now;
-    }
-
-    /// Whether its last two blocks were on a dead fork. Every source has one now and then.
-    pub(super) fn is_astray(&self) -> bool {
-        self.headers.iter().rev().take(2).filter(|(_, dead)| *dead).count() == 2
-    }
-
-    /// Whether it is delivering the lasting chain, and its latest block is below `slot`.
-    pub(super) fn is_following_below(&self, slot: Slot, now: Ticks) -> bool {
-        self.headers.back().is_some_and(|(header, _)| header.slot < slot) && self.is_following(now)
     }
 
     /// The finalized banks that it watched from their start and never got all of, each once.
@@ -198,16 +167,6 @@ impl Connection {
         )
     }
 
-    /// Whether it is delivering the lasting chain, as far as can be told.
-    pub(super) fn is_following(&self, now: Ticks) -> bool {
-        !self.headers.is_empty() && !self.is_astray() && now - self.heard <= super::gate::PATIENCE
-    }
-
-    /// Its latest block that `is_lasting`.
-    pub(super) fn highest(&self, is_lasting: impl Fn(&BlockHeader) -> bool) -> Option<Slot> {
-        self.headers.iter().rfind(|(header, _)| is_lasting(header)).map(|(header, _)| header.slot)
-    }
-
     /// The sealed block that this transaction shows to have been a mixture of two banks, perhaps.
     pub(super) fn contradicted(
         &self,
@@ -221,27 +180,32 @@ impl Connection {
         bank.header.as_deref().filter(|_| is_suspect)
     }
 
-    /// The banks that lacked only a notice to be whole, and can do without: the block is proven,
+    /// Seals the banks that lack only a notice to be whole, and can do without: the block is proven,
     /// and this connection has gone on to its child.
-    pub(super) fn overtaken(
+    pub(super) fn seal_overtaken(
         &mut self,
         is_proven: impl Fn(&BlockHeader) -> bool,
-    ) -> impl Iterator<Item = &mut Bank> {
-        let has_child = |header: &BlockHeader| {
-            self.headers.iter().any(|(child, _)| child.parent_hash == header.hash)
+        filter: &Arc<Filter>,
+    ) -> Vec<Block> {
+        let is_overtaken = |bank: &&mut Bank| {
+            let is_waiting =
+                bank.sealing == Sealing::ByOrder && bank.notice.is_none() && !bank.sealed;
+            is_waiting
+                && bank
+                    .header
+                    .as_deref()
+                    .is_some_and(|own| is_proven(own) && self.trail.has_child_of(own))
         };
-        let banks = self.slots.values_mut().flat_map(|slot| &mut slot.banks);
-        let waiting = banks.filter(|bank| {
-            bank.sealing == Sealing::ByOrder && bank.notice.is_none() && !bank.sealed
-        });
-        waiting
-            .filter(move |bank| {
-                bank.header.as_deref().is_some_and(|own| is_proven(own) && has_child(own))
-            })
-            .map(|bank| {
-                bank.notice = Some(Notice::Confirmed);
-                bank
-            })
+        let seal = |bank: &mut Bank| {
+            bank.notice = Some(Notice::Confirmed);
+            bank.seal(filter)
+        };
+        self.slots
+            .values_mut()
+            .flat_map(|slot| &mut slot.banks)
+            .filter(is_overtaken)
+            .filter_map(seal)
+            .collect()
     }
 
     pub(super) fn bank_for_transaction(
@@ -264,7 +228,7 @@ impl Connection {
         let same_block =
             |bank: &Bank| bank.header.as_ref().is_none_or(|known| known.hash == header.hash);
         // A bank begins after its parent ends.
-        let saw_parent = self.headers.iter().any(|(known, _)| known.hash == header.parent_hash);
+        let saw_parent = self.trail.has_parent_of(header);
         let bank = self.slot(header.slot).bank(id, now, same_block);
         bank.watched |= saw_parent && !bank.split;
         bank.header = Some(header.clone());
@@ -294,7 +258,7 @@ impl Connection {
     pub(super) fn created(&mut self, slot: Slot, id: Option<u64>) {
         // The notice may trail its own bank's first transactions. So it ends only a bank that has
         // its meta, that had a notice of its own, or whose notice came before the connection did.
-        let is_new = self.headers.is_empty();
+        let is_new = self.trail.is_empty();
         let is_over =
             |bank: &&mut Bank| bank.id == 0 && (bank.header.is_some() || bank.announced || is_new);
         let SlotBanks { banks, created, .. } = self.slot(slot);

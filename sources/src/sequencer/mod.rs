@@ -1,9 +1,10 @@
 //! Makes one ordered stream of chain events from the messages of all sources.
 //!
 //! It is a state machine without I/O or a clock: time is the number of calls to
-//! [`Sequencer::tick`]. It has four parts:
+//! [`Sequencer::tick`]. Its parts are:
 //!
 //! - `banks` gathers each connection's transactions by bank, until a block is provably whole.
+//! - `trail` tells from a connection's latest blocks whether it is on the lasting fork.
 //! - `forks` takes whole blocks and notices, follows one head, and finalizes.
 //! - `history` keeps out what history already has, and what contradicts it.
 //! - `gate` passes transactions on at once, without duplicates, one slot at a time.
@@ -14,6 +15,7 @@ mod gate;
 mod history;
 #[cfg(test)]
 mod tests;
+mod trail;
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -93,17 +95,17 @@ impl Sequencer {
     pub fn push(&mut self, source: SourceId, message: Message, events: &mut Vec<ChainEvent>) {
         let now = self.now;
         if let Message::BlockMeta { header, .. } = &message {
-            self.connections[source].follow(header, |header| self.forks.is_dead(header), now);
+            self.connections[source].trail.follow(header, |header| self.forks.is_dead(header), now);
         }
         if message.slot().is_some_and(|slot| self.forks.covers(slot)) {
             return;
         }
         // A source on a minority fork would take the early view's slots from those on the right one.
-        let is_heard = !self.connections[source].is_astray()
-            || !self.connections.iter().any(|other| other.is_following(now));
+        let is_heard = !self.connections[source].trail.is_astray()
+            || !self.connections.iter().any(|other| other.trail.is_following(now));
         let previous = message.slot().unwrap_or(0).saturating_sub(1);
         let mut others = self.connections.iter().enumerate().filter(|(other, _)| *other != source);
-        let is_ahead = others.any(|(_, other)| other.is_following_below(previous, now));
+        let is_ahead = others.any(|(_, other)| other.trail.is_following_below(previous, now));
         let connection = &mut self.connections[source];
         let arrival = |slot: Slot, bank: usize| Arrival { source, bank, slot, now, is_ahead };
         let bank = match message {
@@ -209,7 +211,7 @@ impl Sequencer {
 
     /// The latest confirmed block that the source has spoken of.
     pub fn highest_lasting(&self, source: SourceId) -> Option<Slot> {
-        self.connections[source].highest(|header| self.forks.is_lasting(header))
+        self.connections[source].trail.highest(|header| self.forks.is_lasting(header))
     }
 
     /// What has been found wrong with the sources since this was last called.
@@ -252,8 +254,9 @@ impl Sequencer {
 
     fn settle(&mut self, events: &mut Vec<ChainEvent>) {
         for (source, connection) in self.connections.iter_mut().enumerate() {
-            let overtaken = connection.overtaken(|header| self.forks.is_lasting(header));
-            for block in overtaken.filter_map(|bank| bank.seal(&self.filter)).collect::<Vec<_>>() {
+            for block in
+                connection.seal_overtaken(|header| self.forks.is_lasting(header), &self.filter)
+            {
                 let block = self.history.subtract_from(block);
                 self.forks.learn(&block.header.clone(), Some((source, block)), None, self.now);
             }
