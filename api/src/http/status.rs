@@ -124,8 +124,9 @@ impl Report {
                 .map(|source| format!("source {} is not delivering", source.name)),
         );
         problems.extend(
-            (!self.heads.gaps.is_empty())
-                .then(|| format!("{} slots are missing", self.missing_slots())),
+            (!self.heads.gaps.is_empty()).then(|| {
+                format!("history has gaps, with a total length of {}", self.missing_slots())
+            }),
         );
         problems.extend(
             self.store

@@ -22,7 +22,7 @@ impl RpcSource {
         let (mut end, mut tried_to, mut next_look) = (self.settings.end, None, Instant::now());
         loop {
             let finalized = outlet.settled_progress().await?.heads.finalized;
-            if end.is_some_and(|end| finalized >= Some(end)) {
+            if end.is_some_and(|end| finalized.max(tried_to) >= Some(end)) {
                 self.has_reached_tip.store(true, Ordering::Relaxed);
                 outlet.monitor.set_state(SourceState::Finished);
                 return Ok(());
