@@ -30,7 +30,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn store(StoreConfig { path, clickhouse }: StoreConfig) -> anyhow::Result<String> {
+async fn store(StoreConfig { path, clickhouse, .. }: StoreConfig) -> anyhow::Result<String> {
     let absolute = std::path::absolute(&path)?;
     let nearest = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
     tempfile::tempfile_in(nearest)
@@ -40,7 +40,7 @@ async fn store(StoreConfig { path, clickhouse }: StoreConfig) -> anyhow::Result<
             let found = format!("the ClickHouse database {} can be used", settings.database);
             Ok(ClickHouseStore::check(settings).await.map(|()| found)?)
         }
-        None => Ok(ParquetStore::check(&path)
-            .map(|()| format!("Parquet can be kept in {}", path.display()))?),
+        None => Ok(ParquetStore::inspect(&path)
+            .map(|_| format!("Parquet can be kept in {}", path.display()))?),
     }
 }

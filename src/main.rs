@@ -3,8 +3,12 @@
 mod capture;
 mod check;
 mod config;
+mod repair;
 mod server;
 mod simulate;
+mod sql;
+mod storage;
+mod verify;
 
 use std::io::IsTerminal;
 use std::net::IpAddr;
@@ -65,6 +69,32 @@ enum Command {
         /// The config file
         config: PathBuf,
     },
+    /// Ask a running server a SQL query
+    Sql(sql::Options),
+    /// Check the store's files, parent links and counts, and list its gaps
+    Verify {
+        /// The config file [default: the store in ./slotflow-data]
+        config: Option<PathBuf>,
+    },
+    /// Refill the store's gaps, and what is damaged in it, by RPC. The server must be stopped
+    Repair {
+        /// The config file [default: the store in ./slotflow-data]
+        config: Option<PathBuf>,
+        /// Fetch from this JSON-RPC endpoint, besides those of the config
+        #[arg(long, value_name = "URL")]
+        rpc: Vec<String>,
+        /// Say what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Copy the Parquet store to a folder, or bring an earlier copy there up to date
+    Backup {
+        /// The config file [default: the store in ./slotflow-data]
+        config: Option<PathBuf>,
+        /// Where the copy goes
+        #[arg(long, value_name = "FOLDER")]
+        to: PathBuf,
+    },
     /// Serve a simulated or recorded chain as Geyser and RPC, or write one to a capture
     Simulate(simulate::Options),
     /// Record a Geyser stream to a capture
@@ -99,6 +129,17 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Demo { listen, chain } => return simulate::demo(listen.into(), chain).await,
         Command::Simulate(options) => return simulate::run(options).await,
         Command::Record(options) => return capture::record(options).await,
+        Command::Sql(options) => return sql::run(options).await,
+        Command::Verify { config } => {
+            let mut config = for_store(config, Vec::new())?;
+            return verify::run(&config.take_store()?, &config.filter).await;
+        }
+        Command::Repair { config, rpc, dry_run } => {
+            return repair::run(for_store(config, rpc)?, dry_run).await;
+        }
+        Command::Backup { config, to } => {
+            return for_store(config, Vec::new())?.take_store()?.back_up(&to);
+        }
         Command::Check { config } => {
             return check::run(Config::load(Some(&config), Overrides::default())?).await;
         }
@@ -111,6 +152,10 @@ async fn run(command: Command) -> anyhow::Result<()> {
         ),
     };
     Server::start(config, mode).await?.run().await
+}
+
+fn for_store(path: Option<PathBuf>, rpc: Vec<String>) -> anyhow::Result<Config> {
+    Config::load(path.as_deref(), Overrides { rpc, only_rpc: true, ..Overrides::default() })
 }
 
 impl From<Listen> for Overrides {

@@ -2,30 +2,20 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 
 use anyhow::Context;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use slotflow_api::Services;
-use slotflow_chain::{Coverage, Filter};
-use slotflow_dataflow::history::{History, HistoryError};
+use slotflow_dataflow::history::History;
 use slotflow_dataflow::live::Live;
-use slotflow_query::{Catalog, Engine};
-use slotflow_sinks::Store;
-use slotflow_sinks::clickhouse::ClickHouseStore;
-use slotflow_sinks::journal::Journal;
-use slotflow_sinks::parquet::ParquetStore;
 use slotflow_sources::ingest::Ingest;
 use tokio::net::TcpListener;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Config, StoreConfig};
-
-/// DataFusion walks a query's expressions recursively. Only the pages that it touches are used.
-const QUERY_STACK: usize = 256 << 20;
+use crate::storage::Storage;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -54,14 +44,14 @@ impl Server {
             listen(SocketAddr::new(config.bind.unwrap_or(default_host.into()), config.port))
                 .await?;
         let address = listener.local_addr()?;
+        let stores = config.store.as_ref().map_or("nothing".into(), StoreConfig::description);
         let storage = match config.store.filter(|_| !relay_only) {
-            Some(store) => Some(Storage::open(store, &config.filter, config.workers).await?),
+            Some(store) => Some(store.open().await?.start(&config.filter, config.workers)?),
             None => None,
         };
         if relay_only {
             tracing::info!("listening on ws://{address}, storing nothing");
         } else {
-            let stores = storage.as_ref().map_or("nothing", |storage| &storage.description);
             say(&format!("listening on http://{address}, storing {stores}"));
         }
 
@@ -87,9 +77,9 @@ impl Server {
         let Self { listener, services, ingest, storage, stop, .. } = self;
         let (live, stop_serving) = (services.live.clone(), CancellationToken::new());
         let api = tokio::spawn(slotflow_api::serve(listener, services, stop_serving.clone()));
-        let (history, keeper, _queries) = match storage {
-            Some(Storage { history, keeper, queries, .. }) => {
-                (Some(history), Some(keeper), Some(queries))
+        let (history, shortage, keeper, _queries) = match storage {
+            Some(Storage { history, shortage, keeper, queries, .. }) => {
+                (Some(history), shortage, Some(keeper), Some(queries))
             }
             None => Default::default(),
         };
@@ -105,7 +95,7 @@ impl Server {
         };
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let ingest = tokio::task::spawn_blocking(move || {
-            let ingested = runtime.block_on(ingest.run(stopped, consume));
+            let ingested = runtime.block_on(ingest.run(stopped, shortage, consume));
             runtime.shutdown_background();
             ingested
         });
@@ -123,62 +113,6 @@ impl Server {
         };
         let (served, kept) = tokio::join!(serve, keep);
         kept.and(served)
-    }
-}
-
-/// History, and the means to read it.
-struct Storage {
-    description: String,
-    coverage: Coverage,
-    engine: Arc<Engine>,
-    history: History,
-    keeper: JoinHandle<Result<(), HistoryError>>,
-    queries: Background,
-}
-
-impl Storage {
-    async fn open(
-        StoreConfig { path, clickhouse }: StoreConfig,
-        filter: &Filter,
-        workers: usize,
-    ) -> anyhow::Result<Self> {
-        let (journal, recovered) = Journal::open(&path)?;
-        let (description, store) = match clickhouse {
-            Some(settings) => (
-                format!(
-                    "in the ClickHouse database {}, through a journal in {}",
-                    settings.database,
-                    path.display()
-                ),
-                Store::ClickHouse(
-                    ClickHouseStore::open(settings).await.context("store.clickhouse")?.into(),
-                ),
-            ),
-            None => (
-                format!("Parquet in {}", path.display()),
-                Store::Parquet(ParquetStore::open(&path)?),
-            ),
-        };
-        let queries = Builder::new_multi_thread()
-            .thread_name("query")
-            .thread_stack_size(QUERY_STACK)
-            .enable_all()
-            .build()?;
-        let (handle, queries) = (queries.handle().clone(), Background(Some(queries)));
-        let (catalog, coverage) = Catalog::new(store.committed(), recovered, filter);
-        let catalog = Arc::new(catalog);
-        let engine = Arc::new(Engine::new(catalog.clone(), handle)?);
-        let (history, keeper) = History::new(journal, store, engine.clone(), catalog, workers);
-        Ok(Self { description, coverage, engine, history, keeper: tokio::spawn(keeper), queries })
-    }
-}
-
-/// A runtime whose tasks are not waited for when it is dropped.
-struct Background(Option<Runtime>);
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 

@@ -15,7 +15,7 @@ use slotflow_sources::simulator::{Behaviour, Endpoint, SLOTS_PER_SECOND, Setting
 use tokio::time::{Instant, sleep_until};
 
 use crate::capture::Writer;
-use crate::config::{Config, Overrides, StoreConfig};
+use crate::config::{Config, Overrides};
 use crate::server::{Mode, Server, listen, say, stop_on_signal};
 
 /// As Yellowstone's default.
@@ -97,8 +97,8 @@ pub async fn demo(overrides: Overrides, chain: Chain) -> anyhow::Result<()> {
     tokio::spawn(play_simulation(endpoint, chain.into()));
     let geyser = vec![format!("http://{simulator}")];
     let folder = tempfile::Builder::new().prefix("slotflow-demo-").tempdir()?;
-    let store = Some(StoreConfig { path: folder.path().into(), clickhouse: None });
-    let config = Config { store, ..Config::load(None, Overrides { geyser, ..overrides })? };
+    let mut config = Config::load(None, Overrides { geyser, ..overrides })?;
+    config.store.iter_mut().for_each(|store| store.path = folder.path().into());
     let server = Server::start(config, Mode::Full).await?;
     let address = server.address;
     say(&format!(

@@ -35,11 +35,11 @@ pub async fn serve(listener: TcpListener, services: Services, stop: Cancellation
             }
         };
         _ = socket.set_nodelay(true);
-        let (routes, live, sockets, stop) =
-            (routes.clone(), services.live.clone(), sockets.clone(), stop.clone());
+        let (routes, services, sockets, stop) =
+            (routes.clone(), services.clone(), sockets.clone(), stop.clone());
         let service = service_fn(move |mut request: http::Request<Incoming>| {
             let upgraded = websocket::accept(&mut request).map(|(response, upgrade)| {
-                sockets.spawn(websocket::run(upgrade, live.clone(), stop.clone()));
+                sockets.spawn(websocket::run(upgrade, services.clone(), stop.clone()));
                 response
             });
             request.extensions_mut().insert(peer);

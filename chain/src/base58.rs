@@ -221,9 +221,15 @@ pub fn decode(text: &str) -> Option<Vec<u8>> {
 }
 
 /// The address that `text` stands for, if it is one.
-pub fn decode_address(text: &str) -> Option<Address> {
+pub fn decode_address(text: impl AsRef<[u8]>) -> Option<Address> {
     let mut address = [0; 32];
     five8::decode_32(text, &mut address).ok().map(|()| address)
+}
+
+/// The signature that `text` stands for, if it is one.
+pub fn decode_signature(text: &str) -> Option<[u8; 64]> {
+    let mut signature = [0; 64];
+    five8::decode_64(text, &mut signature).ok().map(|()| signature)
 }
 
 #[cfg(test)]
@@ -261,6 +267,6 @@ mod tests {
         assert_eq!(decode("abc0"), None);
         assert_eq!(decode("é"), None);
         assert_eq!(decode_address("abc"), None);
-        assert_eq!(decode_address(&"1".repeat(32)), Some([0; 32]));
+        assert_eq!(decode_address("1".repeat(32)), Some([0; 32]));
     }
 }

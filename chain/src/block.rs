@@ -62,8 +62,8 @@ pub struct Omitted {
     pub votes: Option<u32>,
     /// All that this does not take.
     pub filter: Arc<Filter>,
-    /// History has this block under a narrower filter, and this is only what that left out.
-    pub already_stored: bool,
+    /// History has this block under these narrower filters, and needs only what they left out.
+    pub already_stored: Vec<Arc<Filter>>,
 }
 
 impl Block {
@@ -116,6 +116,12 @@ pub enum RewardKind {
 }
 
 impl RewardKind {
+    /// The kind that [`RewardKind::name`] gives this name.
+    pub fn named(name: &str) -> Self {
+        let name = serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name);
+        Self::deserialize(name).unwrap_or(Self::Unknown)
+    }
+
     /// The name that users see.
     pub fn name(self) -> &'static str {
         match self {

@@ -22,16 +22,32 @@ pub struct Coverage {
     parts: Vec<Part>,
     /// The hashes of the blocks on either side of each gap, and at the two ends.
     edges: BTreeMap<Slot, BlockHash>,
+    /// Retention has deleted all below this slot, and none of it is wanted again.
+    kept_from: Slot,
+    /// The slot and time of the lowest block that has a time.
+    earliest: Option<(Slot, i64)>,
 }
 
 impl Coverage {
     /// Adds a block that was taken in under `filter`.
     pub fn add(&mut self, filter: &Arc<Filter>, header: &BlockHeader) {
         self.insert(filter, header.covers());
+        self.note_time(header.time.map(|time| (header.slot, time)));
         self.note_edges([
             (header.parent_slot, header.parent_hash.clone()),
             (header.slot, header.hash.clone()),
         ]);
+    }
+
+    /// Takes the slot and time of one of its blocks.
+    pub fn note_time(&mut self, block: Option<(Slot, i64)>) {
+        let known = self.earliest.into_iter().chain(block);
+        self.earliest = known.filter(|&(slot, _)| slot >= self.kept_from).min();
+    }
+
+    /// When it begins, in Unix seconds.
+    pub fn first_time(&self) -> Option<i64> {
+        self.earliest.map(|(_, time)| time)
     }
 
     fn note_edges(&mut self, hashes: impl IntoIterator<Item = (Slot, BlockHash)>) {
@@ -72,16 +88,40 @@ impl Coverage {
             slots.intervals().for_each(|(first, last)| self.insert(filter, first..=last));
         }
         self.note_edges(other.edges.clone());
+        self.expire_below(other.kept_from);
+        self.note_time(other.earliest);
+    }
+
+    /// Takes out slots that were taken in under `filter`, or with `None` under any.
+    pub fn remove(&mut self, filter: Option<&Filter>, slots: RangeInclusive<Slot>) {
+        let is_meant = |part: &&mut Part| filter.is_none_or(|filter| *filter == *part.filter);
+        self.parts.iter_mut().filter(is_meant).for_each(|part| part.slots.remove(slots.clone()));
+        self.parts.retain(|part| part.slots.first().is_some());
+    }
+
+    /// Gives up all below `slot`, for good.
+    pub fn expire_below(&mut self, slot: Slot) {
+        self.kept_from = self.kept_from.max(slot);
+        if let Some(last) = self.kept_from.checked_sub(1) {
+            self.remove(None, 0..=last);
+            self.edges = self.edges.split_off(&last);
+            self.note_time(None);
+        }
+    }
+
+    /// The slot below which retention has deleted everything.
+    pub fn kept_from(&self) -> Slot {
+        self.kept_from
     }
 
     /// The filters that `slot` was taken in under.
-    pub fn filters_at(&self, slot: Slot) -> impl Iterator<Item = &Filter> {
-        self.parts.iter().filter(move |part| part.slots.contains(slot)).map(|part| &*part.filter)
+    pub fn filters_at(&self, slot: Slot) -> impl Iterator<Item = &Arc<Filter>> {
+        self.parts.iter().filter(move |part| part.slots.contains(slot)).map(|part| &part.filter)
     }
 
-    /// Whether it has all that `filter` takes of `slot`.
+    /// Whether it needs nothing more of what `filter` takes of `slot`.
     pub fn holds(&self, filter: &Filter, slot: Slot) -> bool {
-        self.filters_at(slot).any(|held| held.includes(filter))
+        slot < self.kept_from || self.filters_at(slot).any(|held| held.includes(filter))
     }
 
     /// Whether it has all that `other` has.
@@ -92,6 +132,11 @@ impl Coverage {
         })
     }
 
+    /// Every filter that any slot was taken in under.
+    pub fn filters(&self) -> impl Iterator<Item = &Filter> {
+        self.parts.iter().map(|part| &*part.filter)
+    }
+
     /// The slots under each filter.
     pub fn parts(&self) -> &[Part] {
         &self.parts
@@ -100,6 +145,16 @@ impl Coverage {
     /// The hash of the block in the highest slot.
     pub fn head_hash(&self) -> Option<&BlockHash> {
         self.edges.get(&self.last()?)
+    }
+
+    /// The lowest slot.
+    pub fn first(&self) -> Option<Slot> {
+        self.parts.iter().filter_map(|part| part.slots.first()).min()
+    }
+
+    /// Every slot, whatever its filter.
+    pub fn slots(&self) -> SlotSet {
+        self.parts.iter().flat_map(|part| part.slots.intervals()).collect::<Vec<_>>().into()
     }
 
     /// The highest slot.
@@ -113,8 +168,10 @@ impl Coverage {
         for part in self.parts.iter().filter(|part| part.filter.includes(filter)) {
             covered.extend(part.slots.intervals());
         }
-        let first = self.parts.iter().filter_map(|part| part.slots.first()).min();
-        Extent { covered, first, last: self.last(), wanted_to: None }
+        let mut extent =
+            Extent { covered, first: self.first(), last: self.last(), ..Extent::default() };
+        extent.expire_below(self.kept_from);
+        extent
     }
 }
 
@@ -125,6 +182,7 @@ pub struct Extent {
     first: Option<Slot>,
     last: Option<Slot>,
     wanted_to: Option<Slot>,
+    kept_from: Slot,
 }
 
 impl Extent {
@@ -135,10 +193,23 @@ impl Extent {
         self.covered.insert(slots);
     }
 
+    /// Makes a gap of slots that were accounted for.
+    pub fn remove(&mut self, slots: RangeInclusive<Slot>) {
+        self.covered.remove(self.kept_from.max(*slots.start())..=*slots.end());
+    }
+
+    /// Ends history's responsibility for all below `slot`, which then counts as accounted for.
+    pub fn expire_below(&mut self, slot: Slot) {
+        if slot > self.kept_from {
+            (self.kept_from, self.first) = (slot, self.first.max(Some(slot)));
+            self.covered.insert(0..=slot - 1);
+        }
+    }
+
     /// Makes history responsible for the slots from `first` on, at least up to `last`.
     pub fn want(&mut self, first: Slot, last: Option<Slot>) {
         self.wanted_to = self.wanted_to.max(last);
-        self.first = Some(self.first.map_or(first, |known| known.min(first)));
+        self.first = Some(self.first.map_or(first, |known| known.min(first)).max(self.kept_from));
     }
 
     /// The slots that are accounted for.
@@ -156,9 +227,14 @@ impl Extent {
         self.last
     }
 
+    /// The highest slot that is held or known to be missing.
+    pub fn reach(&self) -> Option<Slot> {
+        self.last.max(self.wanted_to)
+    }
+
     /// The first and last slot of each run of slots in its range that is not accounted for.
     pub fn gaps(&self) -> Vec<(Slot, Slot)> {
-        let range = self.first.zip(self.last.max(self.wanted_to));
+        let range = self.first.zip(self.reach());
         range.map_or_else(Vec::new, |(first, last)| self.covered.missing(first..=last))
     }
 }

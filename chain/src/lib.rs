@@ -7,7 +7,10 @@ mod block;
 mod coverage;
 mod event;
 mod filter;
+mod keep;
+pub mod mentions;
 pub mod protobuf;
+pub mod rows;
 mod slots;
 pub mod tables;
 pub mod transaction;
@@ -16,6 +19,7 @@ pub use block::{Block, BlockHash, BlockHeader, Omitted, Reward, RewardKind};
 pub use coverage::{Coverage, Extent};
 pub use event::{ChainEvent, Commitment, Heads, SourceId};
 pub use filter::Filter;
+pub use keep::Keep;
 pub use slots::SlotSet;
 pub use transaction::{RawTransaction, Transaction};
 

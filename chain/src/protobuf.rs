@@ -1,4 +1,4 @@
-//! A protobuf reader that borrows from its input and allocates nothing.
+//! A protobuf reader that borrows from its input and allocates nothing, and a writer to match.
 //!
 //! An owned decode of a transaction costs more than matching and rendering it, so the hot path
 //! walks the wire format instead. Unknown fields are skipped, as in any protobuf reader.
@@ -34,14 +34,23 @@ impl<'a> Fields<'a> {
         let value = match key & 7 {
             2 => {
                 let len = self.varint()?;
-                Value::Bytes(self.take(len)?)
+                Value::Bytes(self.split(len)?)
             }
             0 => Value::Int(self.varint()?),
-            1 => self.take(8).map(|_| Value::Fixed)?,
-            5 => self.take(4).map(|_| Value::Fixed)?,
+            1 => self.split(8).map(|_| Value::Fixed)?,
+            5 => self.split(4).map(|_| Value::Fixed)?,
             _ => return Err(Corrupt),
         };
         Ok(Some((key >> 3, value)))
+    }
+
+    /// Each value of a field of bytes.
+    #[inline(always)]
+    pub fn bytes_in(self, field: u64) -> impl Iterator<Item = &'a [u8]> {
+        self.filter_map(move |(number, value)| match value {
+            Value::Bytes(bytes) if number == field => Some(bytes),
+            _ => None,
+        })
     }
 
     /// The next bare integer, as in a packed list or before a delimited message.
@@ -63,8 +72,75 @@ impl<'a> Fields<'a> {
     }
 
     #[inline(always)]
-    fn take(&mut self, len: u64) -> Result<&'a [u8], Corrupt> {
+    fn split(&mut self, len: u64) -> Result<&'a [u8], Corrupt> {
         let len = usize::try_from(len).map_err(|_| Corrupt)?;
         self.0.split_off(..len).ok_or(Corrupt)
+    }
+}
+
+/// The fields up to the first that is corrupt.
+impl<'a> Iterator for Fields<'a> {
+    type Item = (u64, Value<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read().ok().flatten()
+    }
+}
+
+/// A message being written.
+#[derive(Default)]
+pub struct Writer(pub Vec<u8>);
+
+impl Writer {
+    /// A bare integer.
+    #[inline]
+    pub fn varint(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.0.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.0.push(value as u8);
+    }
+
+    /// An integer, a bool or an enum.
+    #[inline]
+    pub fn int(&mut self, field: u64, value: impl Into<u64>) {
+        self.varint(field << 3);
+        self.varint(value.into());
+    }
+
+    /// An integer, if there is one.
+    pub fn optional_int(&mut self, field: u64, value: Option<impl Into<u64>>) {
+        value.into_iter().for_each(|value| self.int(field, value));
+    }
+
+    /// Bytes or a string.
+    #[inline]
+    pub fn bytes(&mut self, field: u64, bytes: impl AsRef<[u8]>) {
+        self.varint(field << 3 | 2);
+        self.varint(bytes.as_ref().len() as u64);
+        self.0.extend_from_slice(bytes.as_ref());
+    }
+
+    /// A packed list.
+    pub fn packed(&mut self, field: u64, values: &[u64]) {
+        self.nested(field, |list| values.iter().for_each(|&value| list.varint(value)));
+    }
+
+    /// Whatever `write` appends, as one field.
+    #[inline]
+    pub fn nested<T>(&mut self, field: u64, write: impl FnOnce(&mut Self) -> T) -> T {
+        self.varint(field << 3 | 2);
+        self.0.push(0);
+        let start = self.0.len();
+        let result = write(self);
+        let end = self.0.len();
+        // The length is written last, and all of it but the first byte has to be moved in front.
+        self.varint((end - start) as u64);
+        self.0[start - 1] = self.0.remove(end);
+        let extra = self.0.len() - end;
+        self.0[start..].rotate_right(extra);
+        result
     }
 }

@@ -28,6 +28,19 @@ impl SlotSet {
         self.intervals.insert(first, last);
     }
 
+    /// Takes out a range of slots.
+    pub fn remove(&mut self, slots: RangeInclusive<Slot>) {
+        let (first, last) = slots.into_inner();
+        while first <= last
+            && let Some((&start, &end)) = self.intervals.range(..=last).next_back()
+            && end >= first
+        {
+            self.intervals.remove(&start);
+            self.intervals.extend((start < first).then(|| (start, first - 1)));
+            self.intervals.extend((end > last).then(|| (last + 1, end)));
+        }
+    }
+
     /// Whether `slot` is in the set.
     pub fn contains(&self, slot: Slot) -> bool {
         self.overlaps(slot..=slot)
@@ -106,6 +119,10 @@ mod tests {
                 assert_eq!(set.overlaps(slots.clone()), plain.range(slots.clone()).count() > 0);
                 set.insert(slots.clone());
                 plain.extend(slots);
+                let first = random.random_range(0..60);
+                let slots = first..=first + random.random_range(0..3);
+                set.remove(slots.clone());
+                plain.retain(|slot| !slots.contains(slot));
             }
             let range = random.random_range(0..70)..=random.random_range(0..70);
             let holes: Vec<_> = range.clone().filter(|slot| !plain.contains(slot)).collect();

@@ -4,25 +4,43 @@ use std::ops::Index;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::DataType::{Binary, Boolean, UInt8, UInt32, UInt64, Utf8};
+use arrow::datatypes::DataType::{Binary, Boolean, Int64, UInt8, UInt32, UInt64, Utf8};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
+use crate::mentions::Mentions;
+
 /// A table of history.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Table {
     /// One row for each block.
     Blocks,
-    /// One row for each transaction that is not a vote.
+    /// One row for each transaction. Votes are left out unless they are kept.
     Transactions,
     /// One row for each of their instructions, inner ones too.
     Instructions,
+    /// One row for each line that an instruction wrote.
+    Logs,
+    /// One row for each account whose lamports a transaction changed.
+    Balances,
+    /// One row for each token account that a transaction listed.
+    TokenBalances,
+    /// One row for each reward of a block.
+    Rewards,
 }
 
 impl Table {
     /// Every table.
-    pub const ALL: [Self; 3] = [Self::Blocks, Self::Transactions, Self::Instructions];
+    pub const ALL: [Self; 7] = [
+        Self::Blocks,
+        Self::Transactions,
+        Self::Instructions,
+        Self::Logs,
+        Self::Balances,
+        Self::TokenBalances,
+        Self::Rewards,
+    ];
 
     /// The name in SQL.
     pub fn name(self) -> &'static str {
@@ -30,6 +48,10 @@ impl Table {
             Self::Blocks => "blocks",
             Self::Transactions => "transactions",
             Self::Instructions => "instructions",
+            Self::Logs => "logs",
+            Self::Balances => "balances",
+            Self::TokenBalances => "token_balances",
+            Self::Rewards => "rewards",
         }
     }
 
@@ -39,6 +61,33 @@ impl Table {
             Self::Blocks => &["slot"],
             Self::Transactions => &["slot", "tx_index"],
             Self::Instructions => &["slot", "tx_index", "ordinal"],
+            Self::Logs => &["slot", "tx_index", "log_index"],
+            Self::Balances | Self::TokenBalances => &["slot", "tx_index", "account_index"],
+            Self::Rewards => &["slot", "reward_index"],
+        }
+    }
+
+    /// The columns whose every value leads to its row's transaction in the [index](crate::mentions).
+    pub fn indexed(self) -> &'static [&'static str] {
+        match self {
+            Self::Blocks | Self::Rewards => &[],
+            Self::Transactions => &["signature", "cosignatures", "fee_payer", "accounts"],
+            Self::Instructions => &["signature", "program_id", "accounts"],
+            Self::Logs => &["program_id"],
+            Self::Balances => &["account"],
+            Self::TokenBalances => &["account", "pre_owner", "post_owner", "pre_mint", "post_mint"],
+        }
+    }
+
+    /// The table and column that say how many rows this one should have.
+    pub fn counted_by(self) -> Option<(Self, &'static str)> {
+        match self {
+            Self::Blocks | Self::Transactions => None,
+            Self::Instructions => Some((Self::Transactions, "instruction_count")),
+            Self::Logs => Some((Self::Transactions, "log_count")),
+            Self::Balances => Some((Self::Transactions, "balance_count")),
+            Self::TokenBalances => Some((Self::Transactions, "token_balance_count")),
+            Self::Rewards => Some((Self::Blocks, "reward_count")),
         }
     }
 
@@ -56,6 +105,9 @@ impl Table {
     }
 
     fn own_columns(self) -> Vec<Field> {
+        // The first name joins to the other tables, and the second is that of the live feed.
+        let [tx_index, transaction_index] =
+            ["tx_index", "transaction_index"].map(|name| required(name, UInt32));
         match self {
             Self::Blocks => vec![
                 required("blockhash", Utf8),
@@ -65,9 +117,10 @@ impl Table {
                 optional("leader", Utf8),
                 required("transaction_count", UInt32),
                 optional("vote_count", UInt32),
+                required("reward_count", UInt32),
             ],
             Self::Transactions => vec![
-                required("tx_index", UInt32),
+                tx_index,
                 optional("signature", Utf8),
                 optional("fee_payer", Utf8),
                 optional("success", Boolean),
@@ -89,11 +142,21 @@ impl Table {
                 optional("v1_compute_unit_limit", UInt64),
                 optional("v1_loaded_accounts_data_size_limit", UInt64),
                 optional("v1_heap_size", UInt64),
+                required("is_vote", Boolean),
+                required("instruction_count", UInt32),
+                required("log_count", UInt32),
+                required("balance_count", UInt32),
+                required("token_balance_count", UInt32),
+                list("pre_balances", UInt64),
+                optional("return_program_id", Utf8),
+                optional("return_data", Binary),
+                optional("dropped_logs", Boolean),
+                optional("frames", Binary),
                 optional("malformed", Utf8),
                 optional("raw", Binary),
             ],
             Self::Instructions => vec![
-                required("tx_index", UInt32),
+                tx_index,
                 required("ordinal", UInt32),
                 list("path", UInt32),
                 required("signature", Utf8),
@@ -104,6 +167,46 @@ impl Table {
                 optional("error", Utf8),
                 optional("compute_units", UInt64),
                 required("first_of_program", Boolean),
+            ],
+            Self::Logs => vec![
+                tx_index,
+                transaction_index,
+                required("log_index", UInt32),
+                required("ordinal", UInt32),
+                list("instruction_address", UInt32),
+                required("program_id", Utf8),
+                required("kind", Utf8),
+                required("message", Utf8),
+            ],
+            Self::Balances => vec![
+                tx_index,
+                transaction_index,
+                required("account_index", UInt32),
+                required("account", Utf8),
+                required("pre", UInt64),
+                required("post", UInt64),
+            ],
+            Self::TokenBalances => {
+                let side = |side: &str| {
+                    let columns = [
+                        ("mint", Utf8),
+                        ("owner", Utf8),
+                        ("program_id", Utf8),
+                        ("decimals", UInt32),
+                        ("amount", UInt64),
+                    ];
+                    columns.map(|(name, kind)| optional(&format!("{side}_{name}"), kind))
+                };
+                let account = [required("account_index", UInt32), required("account", Utf8)];
+                [&[tx_index, transaction_index][..], &account, &side("pre"), &side("post")].concat()
+            }
+            Self::Rewards => vec![
+                required("reward_index", UInt32),
+                required("pubkey", Utf8),
+                required("lamports", Int64),
+                required("post_balance", UInt64),
+                optional("reward_type", Utf8),
+                optional("commission", UInt8),
             ],
         }
     }
@@ -122,13 +225,34 @@ fn list(name: &str, item: DataType) -> Field {
 }
 
 /// The rows of one block, for every table.
-#[derive(Debug, Clone, PartialEq)]
-pub struct BlockRows(pub [RecordBatch; Table::ALL.len()]);
+#[derive(Debug, PartialEq)]
+pub struct BlockRows {
+    tables: [RecordBatch; Table::ALL.len()],
+    mentions: Mentions,
+    size: usize,
+}
 
 impl BlockRows {
+    /// From each table's rows, in the order of [`Table::ALL`].
+    pub fn new(tables: [RecordBatch; Table::ALL.len()]) -> Self {
+        let mentions = Mentions::of(|table| &tables[table as usize]);
+        let size = tables.iter().map(RecordBatch::get_array_memory_size).sum::<usize>();
+        Self { size: size + size_of_val(mentions.all()), tables, mentions }
+    }
+
+    /// Their part of the index.
+    pub fn mentions(&self) -> &Mentions {
+        &self.mentions
+    }
+
+    /// Whether they are of a block that is new to history, and do not top up an earlier copy.
+    pub fn is_whole(&self) -> bool {
+        self[Table::Blocks].num_rows() > 0
+    }
+
     /// The memory that they hold, in bytes.
     pub fn size(&self) -> usize {
-        self.0.iter().map(RecordBatch::get_array_memory_size).sum()
+        self.size
     }
 }
 
@@ -136,6 +260,6 @@ impl Index<Table> for BlockRows {
     type Output = RecordBatch;
 
     fn index(&self, table: Table) -> &RecordBatch {
-        &self.0[table as usize]
+        &self.tables[table as usize]
     }
 }

@@ -83,7 +83,12 @@ impl AddressBook {
         for instruction in &transaction.instructions {
             self.text(transaction, instruction.program);
         }
-        Trace::new(transaction, |account| self.current[account].bare())
+        Trace::new(transaction, |account| self.traced(account))
+    }
+
+    /// The text of an account that is called as a program, after [`AddressBook::trace`].
+    pub(crate) fn traced(&self, account: usize) -> &[u8] {
+        self.current[account].bare()
     }
 
     fn fill(&mut self, account: usize, address: &Address) {

@@ -5,13 +5,14 @@
 //! move and is held only to copy pointers, so a snapshot has each block once and readers never
 //! hold up the dataflow.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use slotflow_chain::tables::BlockRows;
-use slotflow_chain::{BlockHeader, Commitment, Coverage, Extent, Filter, Heads, Slot};
+use slotflow_chain::{BlockHeader, Commitment, Coverage, Extent, Filter, Heads, Keep, Slot};
 use slotflow_operators::activity::Counts;
 use slotflow_operators::rows::RowBuilder;
 use slotflow_sinks::journal::Entry;
@@ -19,21 +20,23 @@ use slotflow_sinks::{Committed, DiskError};
 use tokio::sync::watch;
 
 /// Past this, unstored blocks keep no rows in memory and are read from the journal when needed.
-const UNSTORED_MEMORY: usize = 384 << 20;
+const UNSTORED_MEMORY: usize = 192 << 20;
 
 /// One step of the chain, with the rows that it brings.
 #[derive(Debug)]
 pub enum Change {
     /// A new head.
-    Apply(Arc<BlockHeader>, BlockRows),
+    Apply(Arc<BlockHeader>, Arc<BlockRows>),
     /// The head is abandoned.
     Undo,
     /// The lowest unconfirmed block is confirmed.
     Confirm,
     /// The lowest recent block is finalized, and this is it in the journal.
     Finalize(Entry),
+    /// The lowest recent block is finalized and there is no room for it, so it is a gap.
+    Lose,
     /// A finalized block below the finalized head.
-    Backfill(Entry, BlockRows),
+    Backfill(Entry, Arc<BlockRows>),
     /// The view now includes the history that was there at the start.
     ViewFilled,
 }
@@ -55,17 +58,19 @@ pub struct Unstored {
     pub entry: Entry,
     /// When it was finalized.
     pub since: Instant,
-    rows: Option<BlockRows>,
+    rows: Option<Arc<BlockRows>>,
 }
 
 impl Unstored {
     /// Its rows, which may have to be built again from the journal.
-    pub fn rows(&self) -> Result<BlockRows, DiskError> {
-        self.rows.clone().map_or_else(|| Ok(RowBuilder::default().build(&self.entry.read()?)), Ok)
+    pub fn rows(&self) -> Result<Arc<BlockRows>, DiskError> {
+        thread_local!(static BUILDER: RefCell<RowBuilder> = RefCell::default());
+        let build = |block| Arc::new(BUILDER.with_borrow_mut(|builder| builder.build(&block)));
+        self.rows.clone().map_or_else(|| self.entry.read().map(build), Ok)
     }
 
     fn memory(&self) -> usize {
-        self.rows.as_ref().map_or(0, BlockRows::size)
+        self.rows.as_ref().map_or(0, |rows| rows.size())
     }
 }
 
@@ -81,8 +86,37 @@ pub struct StoreStatus {
     pub committed: Arc<Committed>,
     /// The finalized blocks that are only in the journal.
     pub unstored_blocks: usize,
-    /// Why the latest commit failed, if it did.
+    /// Why the latest commit, or else the latest upkeep, failed.
     pub error: Option<String>,
+    /// Why the journal takes no blocks, if it does not.
+    pub journal_error: Option<String>,
+}
+
+/// A block that is not in the store.
+#[derive(Clone)]
+pub(crate) enum Held {
+    Recent(Arc<BlockHeader>, Arc<BlockRows>),
+    Unstored(Arc<Unstored>),
+}
+
+impl Held {
+    pub(crate) fn header(&self) -> &BlockHeader {
+        match self {
+            Self::Recent(header, _) => header,
+            Self::Unstored(block) => &block.entry.header,
+        }
+    }
+
+    pub(crate) fn is_in_memory(&self) -> bool {
+        !matches!(self, Self::Unstored(block) if block.rows.is_none())
+    }
+
+    pub(crate) fn rows(&self) -> Result<Arc<BlockRows>, DiskError> {
+        match self {
+            Self::Recent(_, rows) => Ok(rows.clone()),
+            Self::Unstored(block) => block.rows(),
+        }
+    }
 }
 
 /// Everything that can be read at one slot of one fork. It never changes.
@@ -90,23 +124,49 @@ pub struct StoreStatus {
 pub struct Snapshot {
     /// The slots that it accounts for, and those that it should.
     pub extent: Extent,
+    /// When its first block was, in Unix seconds.
+    pub(crate) first_time: Option<i64>,
+    pub(crate) keep: Arc<Keep>,
     pub(crate) committed: Arc<Committed>,
-    pub(crate) unstored: Vec<Arc<Unstored>>,
-    pub(crate) recent: Vec<(Arc<BlockHeader>, BlockRows)>,
+    unstored: Vec<Arc<Unstored>>,
+    recent: Vec<(Arc<BlockHeader>, Arc<BlockRows>)>,
     pub(crate) activity: Arc<BTreeMap<String, Counts>>,
     pub(crate) view_is_filled: bool,
+}
+
+impl Snapshot {
+    /// A snapshot of a store alone, with every table.
+    pub fn of_store(committed: Arc<Committed>) -> Self {
+        Self {
+            extent: Extent::default(),
+            first_time: None,
+            keep: Arc::default(),
+            committed,
+            unstored: Vec::new(),
+            recent: Vec::new(),
+            activity: Arc::default(),
+            view_is_filled: false,
+        }
+    }
+
+    /// Its blocks that are not in the store.
+    pub(crate) fn held(&self) -> impl Iterator<Item = Held> {
+        let recent = self.recent.iter().cloned().map(|(header, rows)| Held::Recent(header, rows));
+        self.unstored.iter().cloned().map(Held::Unstored).chain(recent)
+    }
 }
 
 struct State {
     committed: Arc<Committed>,
     store_error: Option<String>,
+    journal_error: Option<String>,
     /// What the store and the unstored blocks account for.
     coverage: Coverage,
     /// The same, under this run's filter.
     finalized: Extent,
     unstored: Vec<Arc<Unstored>>,
     unstored_memory: usize,
-    recent: VecDeque<(Arc<BlockHeader>, BlockRows)>,
+    recent: VecDeque<(Arc<BlockHeader>, Arc<BlockRows>)>,
     confirmed: usize,
     activity: [Arc<BTreeMap<String, Counts>>; Commitment::ALL.len()],
 }
@@ -120,7 +180,7 @@ impl State {
         }
     }
 
-    fn add_finalized(&mut self, entry: Entry, rows: Option<BlockRows>) {
+    fn add_finalized(&mut self, entry: Entry, rows: Option<Arc<BlockRows>>) {
         self.coverage.add(&entry.filter, &entry.header);
         self.finalized.insert(entry.header.covers());
         if self.committed.coverage.holds(&entry.filter, entry.header.slot) {
@@ -136,6 +196,7 @@ impl State {
 /// See the module's documentation.
 pub struct Catalog {
     state: Mutex<State>,
+    keep: Arc<Keep>,
     view_is_filled: watch::Sender<bool>,
 }
 
@@ -148,6 +209,7 @@ impl Catalog {
             finalized: Extent::default(),
             committed: Arc::new(committed),
             store_error: None,
+            journal_error: None,
             unstored: Vec::new(),
             unstored_memory: 0,
             recent: VecDeque::new(),
@@ -157,7 +219,8 @@ impl Catalog {
         recovered.into_iter().for_each(|entry| state.add_finalized(entry, None));
         let coverage = state.coverage.clone();
         state.finalized = coverage.extent(filter);
-        (Self { state: Mutex::new(state), view_is_filled: watch::Sender::new(false) }, coverage)
+        let (keep, view_is_filled) = (filter.keep.clone().into(), watch::Sender::new(false));
+        (Self { state: Mutex::new(state), keep, view_is_filled }, coverage)
     }
 
     /// Makes history responsible for the slots from `first` on, at least up to `last`.
@@ -180,6 +243,12 @@ impl Catalog {
                     let rows = state.recent.pop_front().map(|(_, rows)| rows);
                     state.confirmed -= 1;
                     state.add_finalized(entry, rows);
+                }
+                Change::Lose => {
+                    state.confirmed -= 1;
+                    if let Some((header, _)) = state.recent.pop_front() {
+                        state.finalized.want(*header.covers().start(), Some(header.slot));
+                    }
                 }
                 Change::Backfill(entry, rows) => state.add_finalized(entry, Some(rows)),
                 Change::ViewFilled => _ = self.view_is_filled.send_replace(true),
@@ -207,10 +276,19 @@ impl Catalog {
         };
         let stored: Vec<_> = state.unstored.extract_if(.., is_stored).collect();
         state.unstored_memory -= stored.iter().map(|block| block.memory()).sum::<usize>();
-        (state.committed, state.store_error) = (Arc::new(committed), error);
+        state.coverage.merge(&committed.coverage);
+        state.finalized.expire_below(committed.coverage.kept_from());
+        state.store_error = error;
+        // Dropping it can delete files, which must not hold up the dataflow.
+        let _before = std::mem::replace(&mut state.committed, Arc::new(committed));
         drop(state);
         stored.iter().for_each(|block| block.entry.release());
         Ok(())
+    }
+
+    /// Says why the journal takes no blocks, or that it does again.
+    pub fn set_journal_error(&self, error: Option<String>) {
+        self.state.lock().journal_error = error;
     }
 
     /// The finalized blocks that the store does not hold yet, oldest first.
@@ -232,7 +310,8 @@ impl Catalog {
     pub fn store_status(&self) -> StoreStatus {
         let state = self.state.lock();
         let (committed, error) = (state.committed.clone(), state.store_error.clone());
-        StoreStatus { committed, unstored_blocks: state.unstored.len(), error }
+        let journal_error = state.journal_error.clone();
+        StoreStatus { committed, unstored_blocks: state.unstored.len(), error, journal_error }
     }
 
     /// What can be read at `commitment` now.
@@ -244,6 +323,11 @@ impl Catalog {
         recent.iter().for_each(|(header, _)| extent.insert(header.covers()));
         Snapshot {
             extent,
+            first_time: state
+                .coverage
+                .first_time()
+                .or(recent.iter().find_map(|(header, _)| header.time)),
+            keep: self.keep.clone(),
             committed: state.committed.clone(),
             unstored: state.unstored.clone(),
             recent,

@@ -6,7 +6,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result, plan_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
-use datafusion::logical_expr::{ExprSchemable, LogicalPlan};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, binary_expr};
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext, cast};
 use datafusion::sql::sqlparser::ast::BinaryOperator;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
@@ -54,26 +54,35 @@ pub(crate) async fn plan(context: SessionContext, sql: &str) -> Result<DataFrame
     }
 }
 
-/// Arithmetic on two unsigned columns, such as `fee - compute_units`, would wrap in their type.
+/// Integers would wrap in their own type. So they are added and multiplied as decimals, which they
+/// stay if both are unsigned, as in `post - pre`. Otherwise the result is a `BIGINT` or an error.
 #[derive(Debug)]
 struct WideArithmetic;
 
 impl ExprPlanner for WideArithmetic {
     fn plan_binary_op(
         &self,
-        mut expr: RawBinaryExpr,
+        expr: RawBinaryExpr,
         schema: &DFSchema,
     ) -> Result<PlannerResult<RawBinaryExpr>> {
-        if matches!(
-            expr.op,
-            BinaryOperator::Plus | BinaryOperator::Minus | BinaryOperator::Multiply
-        ) && [&expr.left, &expr.right]
-            .iter()
-            .all(|side| side.get_type(schema).is_ok_and(|kind| kind.is_unsigned_integer()))
-        {
-            [expr.left, expr.right] =
-                [expr.left, expr.right].map(|side| cast(side, DataType::Decimal128(20, 0)));
-        }
-        Ok(PlannerResult::Original(expr))
+        let op = match expr.op {
+            BinaryOperator::Plus => Operator::Plus,
+            BinaryOperator::Minus => Operator::Minus,
+            BinaryOperator::Multiply => Operator::Multiply,
+            _ => return Ok(PlannerResult::Original(expr)),
+        };
+        let integer = |side: &Expr| side.get_type(schema).ok().filter(DataType::is_integer);
+        // The right side first: in a long sum the left is all that came before.
+        let Some(kinds) =
+            integer(&expr.right).and_then(|right| Some([integer(&expr.left)?, right]))
+        else {
+            return Ok(PlannerResult::Original(expr));
+        };
+        let [left, right] =
+            [expr.left, expr.right].map(|side| cast(side, DataType::Decimal128(20, 0)));
+        let wide = binary_expr(left, op, right);
+        let stays_wide =
+            kinds.iter().all(DataType::is_unsigned_integer) || kinds.contains(&DataType::UInt64);
+        Ok(PlannerResult::Planned(if stays_wide { wide } else { cast(wide, DataType::Int64) }))
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
 use datafusion::catalog::{
     CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
     MemorySchemaProvider, SchemaProvider,
@@ -14,66 +14,40 @@ use datafusion::common::{DataFusionError, TableReference};
 use datafusion::datasource::MemTable;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext, ident, lit};
 use futures::TryStreamExt;
 use slotflow_chain::tables::Table;
-use slotflow_chain::{Commitment, Slot};
+use slotflow_chain::{Block, Commitment, Slot};
 use slotflow_operators::activity;
+use slotflow_sinks::Contents;
+use slotflow_sinks::clickhouse::Budget;
 use tokio::runtime::Handle;
 
 use crate::dialect::{self, plan};
-use crate::provider::{SlotsRead, TableAt};
-use crate::{Catalog, Snapshot};
+use crate::pushdown::push_down;
+use crate::scan::{Bounds, Reading, TableAt, add_hints};
+use crate::{Catalog, QueryError, Snapshot};
 
 const CATALOG: &str = "slotflow";
 const TABLES: &str = "public";
 const VIEWS: &str = "views";
-const TIME_LIMIT: Duration = Duration::from_secs(30);
+pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(30);
 /// For all queries together.
-const MEMORY_LIMIT: usize = 2 << 30;
-const RESULT_ROWS: usize = 100_000;
-const RESULT_BYTES: usize = 256 << 20;
-
-/// Why a query has no answer.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum QueryError {
-    #[error("{}", .0.strip_backtrace())]
-    Invalid(DataFusionError),
-    #[error("there is no view named {0:?}")]
-    NoSuchView(String),
-    #[error("the result has more than {RESULT_ROWS} rows or {} MiB: add a LIMIT, or narrow it by slot", RESULT_BYTES >> 20)]
-    TooLarge,
-    #[error("the query needs more than the {} GiB of memory that queries share", MEMORY_LIMIT >> 30)]
-    OutOfMemory,
-    #[error("the query took more than {} seconds", TIME_LIMIT.as_secs())]
-    TimedOut,
-    #[error("the view is still being filled from history")]
-    Filling,
-    #[error("cannot read history")]
-    Store(#[source] DataFusionError),
-    #[error("the query engine failed on this query")]
-    Crashed,
-}
-
-impl From<DataFusionError> for QueryError {
-    fn from(error: DataFusionError) -> Self {
-        use DataFusionError::{External, IoError, ObjectStore, ParquetError, ResourcesExhausted};
-        match error.find_root() {
-            ResourcesExhausted(_) => Self::OutOfMemory,
-            External(_) | IoError(_) | ObjectStore(_) | ParquetError(_) => Self::Store(error),
-            _ => Self::Invalid(error),
-        }
-    }
-}
+pub(crate) const MEMORY_LIMIT: usize = 2 << 30;
+pub(crate) const RESULT_ROWS: usize = 100_000;
+pub(crate) const RESULT_BYTES: usize = 256 << 20;
 
 /// The result of a query.
 #[derive(Debug)]
 pub struct Answer {
     /// The slot that it is right for, if there are any blocks.
     pub slot: Option<Slot>,
-    /// The gaps in the slots that it read.
+    /// The lowest slot that history is responsible for.
+    pub first: Option<Slot>,
+    /// The gaps in the slots that it read, and any that it asked for below `first`.
     pub gaps: Vec<(Slot, Slot)>,
     /// Its columns, each with a name of its own.
     pub schema: SchemaRef,
@@ -122,7 +96,7 @@ impl Engine {
     }
 
     /// The catalog that it reads.
-    pub fn catalog(&self) -> &Catalog {
+    pub fn catalog(&self) -> &Arc<Catalog> {
         &self.catalog
     }
 
@@ -157,11 +131,32 @@ impl Engine {
     /// Runs one of our own queries on a given snapshot, for as long as it takes.
     pub async fn run_internal(
         &self,
-        sql: &'static str,
+        sql: String,
         snapshot: Arc<Snapshot>,
     ) -> Result<Vec<RecordBatch>, QueryError> {
-        let context = self.context(&snapshot, &SlotsRead::default())?;
-        self.spawn(async move { Ok(plan(context, sql).await?.collect().await?) }).await
+        let reading = Arc::new(Reading { snapshot, budget: None, bounds: Default::default() });
+        let context = self.context(&reading)?;
+        let run =
+            async move { execute(plan(context, &sql).await?, &reading).await?.try_collect().await };
+        self.spawn(async { Ok(run.await?) }).await
+    }
+
+    /// The next few finalized blocks from the slot `from` on, rebuilt from their rows, and the slot
+    /// up to which history has had its say. There are none only if it has no more.
+    pub async fn blocks(&self, from: Slot) -> Result<(Vec<Arc<Block>>, Option<Slot>), QueryError> {
+        let snapshot = self.catalog.snapshot(Commitment::Finalized);
+        self.spawn(async move { Ok((snapshot.blocks(from).await?, snapshot.extent.reach())) }).await
+    }
+
+    /// The highest finalized block that is older than `time`, in Unix seconds.
+    pub async fn last_slot_before(&self, time: i64) -> Result<Option<Slot>, QueryError> {
+        let sql =
+            format!("SELECT max(slot) FROM blocks WHERE block_time < to_timestamp_seconds({time})");
+        let rows =
+            self.run_internal(sql, self.catalog.snapshot(Commitment::Finalized).into()).await?;
+        Ok(rows
+            .iter()
+            .find_map(|rows| rows.column(0).as_primitive::<UInt64Type>().iter().next()?))
     }
 
     async fn limited<T: Send + 'static>(
@@ -190,39 +185,36 @@ impl Engine {
         plan: impl Fn(SessionContext) -> F,
     ) -> Result<Answer, QueryError> {
         loop {
-            let (snapshot, slots_read) =
-                (Arc::new(self.catalog.snapshot(commitment)), SlotsRead::default());
-            let frame = plan(self.context(&snapshot, &slots_read)?).await?;
+            let snapshot = Arc::new(self.catalog.snapshot(commitment));
+            let budget = Some(Budget { time: TIME_LIMIT, memory: MEMORY_LIMIT });
+            let reading = Arc::new(Reading {
+                snapshot: snapshot.clone(),
+                budget,
+                bounds: Default::default(),
+            });
+            let frame = plan(self.context(&reading)?).await?;
             if reads_view(&frame)? {
                 if !snapshot.view_is_filled {
                     let filled = tokio::time::timeout(TIME_LIMIT / 2, self.catalog.view_filled());
                     filled.await.map_err(|_| QueryError::Filling)?;
                     continue;
                 }
-                slots_read.lock().push(0..=Slot::MAX);
+                reading.bounds.lock().push(Bounds::of(Table::Blocks, &[]));
             }
-            let (schema, batches) = collect(frame).await?;
-            let mut gaps = snapshot.extent.gaps();
-            let slots_read = slots_read.lock();
-            gaps.retain(|(first, last)| {
-                slots_read.iter().any(|read| first.max(read.start()) <= last.min(read.end()))
-            });
-            return Ok(Answer { slot: snapshot.extent.last(), gaps, schema, batches });
+            let (schema, batches) = collect(frame, &reading).await?;
+            let (slot, first, gaps) =
+                (snapshot.extent.last(), snapshot.extent.first(), reading.gaps());
+            return Ok(Answer { slot, first, gaps, schema, batches });
         }
     }
 
-    fn context(
-        &self,
-        snapshot: &Arc<Snapshot>,
-        slots_read: &SlotsRead,
-    ) -> Result<SessionContext, DataFusionError> {
+    fn context(&self, reading: &Arc<Reading>) -> Result<SessionContext, DataFusionError> {
         let (tables, views) = (MemorySchemaProvider::new(), MemorySchemaProvider::new());
         for table in Table::ALL {
-            let provider =
-                TableAt { table, snapshot: snapshot.clone(), slots_read: slots_read.clone() };
+            let provider = TableAt::new(table, reading.clone());
             tables.register_table(table.name().into(), Arc::new(provider))?;
         }
-        let rows = vec![vec![activity::to_batch(snapshot.activity.iter())]];
+        let rows = vec![vec![activity::to_batch(reading.snapshot.activity.iter())]];
         views.register_table(
             activity::NAME.into(),
             Arc::new(MemTable::try_new(activity::schema(), rows)?),
@@ -258,18 +250,46 @@ impl ViewRead {
 
 fn reads_view(frame: &DataFrame) -> Result<bool, DataFusionError> {
     use datafusion::common::tree_node::TreeNodeRecursion;
-    use datafusion::logical_expr::LogicalPlan::TableScan;
     let walk = frame.logical_plan().apply_with_subqueries(|node| match node {
-        TableScan(scan) if scan.table_name.schema() == Some(VIEWS) => Ok(TreeNodeRecursion::Stop),
+        LogicalPlan::TableScan(scan) if scan.table_name.schema() == Some(VIEWS) => {
+            Ok(TreeNodeRecursion::Stop)
+        }
         _ => Ok(TreeNodeRecursion::Continue),
     })?;
     Ok(walk == TreeNodeRecursion::Stop)
 }
 
-async fn collect(frame: DataFrame) -> Result<(SchemaRef, Vec<RecordBatch>), QueryError> {
+/// Plans the query for the store at hand, and starts it.
+async fn execute(
+    frame: DataFrame,
+    reading: &Reading,
+) -> Result<SendableRecordBatchStream, DataFusionError> {
+    let (state, plan) = frame.into_parts();
+    let mut plan = state.optimize(&plan)?;
+    if !matches!(plan, LogicalPlan::Explain(_)) {
+        if let Contents::ClickHouse(reader) = &reading.snapshot.committed.contents {
+            plan = push_down(plan, reader, reading.budget, &state)?;
+        }
+        plan = add_hints(plan)?;
+    }
+    execute_stream(
+        state.query_planner().create_physical_plan(&plan, &state).await?,
+        state.task_ctx(),
+    )
+}
+
+/// The memory that these rows take, leaving out any that they only share.
+pub(crate) fn size_of(rows: &RecordBatch) -> usize {
+    rows.columns().iter().filter_map(|column| column.to_data().get_slice_memory_size().ok()).sum()
+}
+
+async fn collect(
+    frame: DataFrame,
+    reading: &Reading,
+) -> Result<(SchemaRef, Vec<RecordBatch>), QueryError> {
     // A join can give two columns one name, and a JSON object would keep only one of them.
     let logical = frame.schema().clone();
-    let mut stream = frame.execute_stream().await?;
+    let mut stream = execute(frame, reading).await?;
     let physical = stream.schema();
     let fields = logical.columns().into_iter().zip(physical.fields()).map(|(column, field)| {
         let is_shared = logical.fields_with_unqualified_name(&column.name).len() > 1;
@@ -281,11 +301,7 @@ async fn collect(frame: DataFrame) -> Result<(SchemaRef, Vec<RecordBatch>), Quer
     let (mut batches, mut rows, mut bytes) = (Vec::new(), 0, 0);
     while let Some(batch) = stream.try_next().await? {
         rows += batch.num_rows();
-        bytes += batch
-            .columns()
-            .iter()
-            .filter_map(|column| column.to_data().get_slice_memory_size().ok())
-            .sum::<usize>();
+        bytes += size_of(&batch);
         if rows > RESULT_ROWS || bytes > RESULT_BYTES {
             return Err(QueryError::TooLarge);
         }

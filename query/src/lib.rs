@@ -4,11 +4,16 @@
 //! store, the blocks that the store does not hold yet, and the views, at one slot of one fork.
 //! Nothing here knows of HTTP or of any wire format.
 
+pub mod audit;
 mod catalog;
 mod dialect;
 mod engine;
-mod provider;
+mod error;
+mod history;
+mod pushdown;
+mod scan;
 mod wide_sum;
 
 pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored, ViewChange};
-pub use engine::{Answer, Engine, QueryError, ViewRead};
+pub use engine::{Answer, Engine, ViewRead};
+pub use error::QueryError;

@@ -1,8 +1,11 @@
 //! File operations that survive a power cut, and errors that name their file.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// A file or folder that cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -12,6 +15,17 @@ pub struct DiskError {
     source: io::Error,
 }
 
+impl DiskError {
+    pub(crate) fn new(path: &Path, source: io::Error) -> Self {
+        Self { path: path.to_owned(), source }
+    }
+
+    /// What went wrong, without the path.
+    pub fn cause(&self) -> &io::Error {
+        &self.source
+    }
+}
+
 /// Adds the path to an I/O error.
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T, DiskError>;
@@ -19,7 +33,7 @@ pub(crate) trait At<T> {
 
 impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
     fn at(self, path: &Path) -> Result<T, DiskError> {
-        self.map_err(|error| DiskError { path: path.to_owned(), source: error.into() })
+        self.map_err(|error| DiskError::new(path, error.into()))
     }
 }
 
@@ -28,22 +42,47 @@ pub(crate) fn draft_of(path: &Path) -> PathBuf {
     path.with_added_extension("tmp")
 }
 
+pub(crate) fn write_draft(
+    path: &Path,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> Result<(), DiskError> {
+    let draft = draft_of(path);
+    let mut file = File::create(&draft).at(&draft)?;
+    write(&mut file).and_then(|()| file.sync_all()).at(&draft)
+}
+
+pub(crate) fn promote_draft(path: &Path) -> Result<(), DiskError> {
+    fs::rename(draft_of(path), path).at(path)?;
+    sync_parent(path)
+}
+
 /// Writes a file so that it appears whole or not at all.
 pub(crate) fn replace(
     path: &Path,
     write: impl FnOnce(&mut File) -> io::Result<()>,
-) -> Result<u64, DiskError> {
-    let draft = draft_of(path);
-    let mut file = File::create(&draft).at(&draft)?;
-    write(&mut file).and_then(|()| file.sync_all()).at(&draft)?;
-    fs::rename(&draft, path).at(path)?;
-    sync_parent(path)?;
-    Ok(file.metadata().at(path)?.len())
+) -> Result<(), DiskError> {
+    write_draft(path, write)?;
+    promote_draft(path)
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), DiskError> {
+    replace(path, |file| file.write_all(&serde_json::to_vec(value)?))
+}
+
+/// `None` if there is no such file.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, DiskError> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => serde_json::from_slice(&text.at(path)?).map(Some).at(path),
+    }
 }
 
 /// Makes a new name in a folder durable.
 pub(crate) fn sync_parent(path: &Path) -> Result<(), DiskError> {
-    let folder = path.parent().unwrap_or(path);
+    sync_folder(path.parent().unwrap_or(path))
+}
+
+pub(crate) fn sync_folder(folder: &Path) -> Result<(), DiskError> {
     File::open(folder).and_then(|folder| folder.sync_all()).at(folder)
 }
 

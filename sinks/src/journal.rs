@@ -6,7 +6,7 @@
 //! A segment is deleted when all of its entries have been released.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,10 +17,11 @@ use slotflow_chain::{Block, BlockHeader, Filter, RawTransaction};
 
 use crate::durable::{At, DiskError, remove_if_present, sync_parent};
 
+pub(crate) const FOLDER: &str = "journal";
 const MARK: [u8; 8] = *b"slotflow";
 const SEGMENT_HEAD: u64 = 12;
 const RECORD_HEAD: usize = 12;
-const SEGMENT_BYTES: u64 = 256 << 20;
+const SEGMENT_BYTES: u64 = 64 << 20;
 
 /// Why a journal cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -127,7 +128,7 @@ pub struct Journal {
 impl Journal {
     /// Takes the store's folder for this process, and returns the blocks that its journal holds.
     pub fn open(store_folder: &Path) -> Result<(Self, Vec<Entry>), OpenError> {
-        let folder = store_folder.join("journal");
+        let folder = store_folder.join(FOLDER);
         fs::create_dir_all(&folder).at(&folder)?;
         sync_parent(&folder)?;
         let lock = File::create(folder.join("lock")).at(&folder)?;
@@ -152,39 +153,48 @@ impl Journal {
         Ok((journal, entries))
     }
 
-    /// Writes a block. It is durable after the next [`Journal::sync`].
-    pub fn append(&mut self, block: &Block) -> Result<Entry, DiskError> {
+    /// Writes blocks, and waits until they are on disk. If it fails, none of them counts.
+    pub fn append(&mut self, blocks: &[Arc<Block>]) -> Result<Vec<Entry>, DiskError> {
         if self.active.as_ref().is_none_or(|(_, len)| *len >= SEGMENT_BYTES) {
             self.start_segment()?;
         }
-        encode(block, &mut self.record);
         let (segment, len) = self.active.as_mut().expect("a segment was just started");
-        segment.file.write_all_at(&self.record, *len).at(&segment.path)?;
-        let entry = segment.entry(block, *len, self.record.len());
-        *len += self.record.len() as u64;
-        Ok(entry)
-    }
-
-    /// Waits until all that was appended is on disk.
-    pub fn sync(&self) -> Result<(), DiskError> {
-        self.active.iter().try_for_each(|(segment, _)| segment.file.sync_data().at(&segment.path))
+        let (mut end, mut records) = (*len, Vec::new());
+        let written = blocks.iter().try_for_each(|block| {
+            encode(block, &mut self.record);
+            records.push((block, end, self.record.len()));
+            segment.file.write_all_at(&self.record, end)?;
+            end += self.record.len() as u64;
+            Ok(())
+        });
+        if let Err(error) = written.and_then(|()| segment.file.sync_data()).at(&segment.path) {
+            // What a failed flush left behind cannot be trusted, so nothing more goes after it.
+            _ = segment.file.set_len(*len);
+            self.end_segment();
+            return Err(error);
+        }
+        *len = end;
+        Ok(records
+            .into_iter()
+            .map(|(block, offset, len)| segment.entry(block, offset, len))
+            .collect())
     }
 
     /// Ends the segment being written, so that it is deleted once the store has its blocks.
-    pub fn end_segment(&mut self) -> Result<(), DiskError> {
-        self.sync()?;
+    pub fn end_segment(&mut self) {
         self.active.take().inspect(|(segment, _)| segment.release());
-        Ok(())
     }
 
     fn start_segment(&mut self) -> Result<(), DiskError> {
-        self.end_segment()?;
+        self.end_segment();
         let path = self.path(self.next_number);
         self.next_number += 1;
-        let mut file = File::create_new(&path).at(&path)?;
-        file.write_all(&[&MARK[..], &crate::FORMAT.to_le_bytes()].concat()).at(&path)?;
-        sync_parent(&path)?;
-        self.active = Some((Segment::new(path, file), SEGMENT_HEAD));
+        let segment = Segment::new(path.clone(), File::create_new(&path).at(&path)?);
+        let head = [&MARK[..], &crate::FORMAT.to_le_bytes()].concat();
+        let started =
+            segment.file.write_all_at(&head, 0).at(&path).and_then(|()| sync_parent(&path));
+        started.inspect_err(|_| segment.release())?;
+        self.active = Some((segment, SEGMENT_HEAD));
         Ok(())
     }
 
@@ -286,7 +296,7 @@ mod tests {
     fn a_segment_cut_anywhere_gives_back_its_whole_blocks() {
         let folder = tempfile::tempdir().unwrap();
         let (mut journal, _) = Journal::open(folder.path()).unwrap();
-        let sizes = [1, 2].map(|slot| journal.append(&block(slot)).unwrap().size());
+        let sizes = [1, 2].map(|slot| journal.append(&[block(slot).into()]).unwrap()[0].size());
         let path = journal.path(1);
         drop(journal);
         let bytes = fs::read(&path).unwrap();
@@ -304,8 +314,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (mut journal, _) = Journal::open(folder.path()).unwrap();
         assert!(matches!(Journal::open(folder.path()), Err(OpenError::InUse(_))));
-        let entries = [1, 2].map(|slot| journal.append(&block(slot)).unwrap());
-        journal.end_segment().unwrap();
+        let entries = journal.append(&[1, 2].map(|slot| block(slot).into())).unwrap();
+        journal.end_segment();
         entries[0].release();
         assert!(journal.path(1).exists());
         entries[1].release();

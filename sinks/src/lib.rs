@@ -3,14 +3,17 @@
 //! A block goes to the journal at once and to the store in a later batch. Nothing here knows of
 //! forks, sources or SQL.
 
+pub mod checkpoint;
 pub mod clickhouse;
 mod durable;
 pub mod journal;
 pub mod parquet;
+mod space;
 mod store;
 
 pub use durable::DiskError;
-pub use store::{Batch, Committed, Contents, Store, StoreError};
+pub use space::Disk;
+pub use store::{Batch, Committed, Contents, Retention, Store, StoreError};
 
 /// The version of all that is stored: the journal, the manifest and the tables.
 pub const FORMAT: u32 = 1;

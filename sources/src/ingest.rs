@@ -3,6 +3,7 @@
 //! Sources hand over messages in batches, through a short queue. When the consumer is busy the
 //! queue fills and the sources stop reading: nothing is ever dropped to keep up.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -75,6 +76,21 @@ pub struct Progress {
 #[error("no source could be read: {0}")]
 pub struct NothingRead(String);
 
+/// What a history whose disk is full says back to the sources.
+pub struct Shortage {
+    /// While this is set, files and backfills wait.
+    pub is_full: watch::Receiver<bool>,
+    /// Finalized slots that it had to give up.
+    pub lost: mpsc::UnboundedReceiver<RangeInclusive<Slot>>,
+}
+
+/// Of a history that always has room.
+impl Default for Shortage {
+    fn default() -> Self {
+        Self { is_full: watch::channel(false).1, lost: mpsc::unbounded_channel().1 }
+    }
+}
+
 /// Sources that have not started.
 pub struct Ingest {
     sources: Vec<Source>,
@@ -120,10 +136,11 @@ impl Ingest {
     pub async fn run(
         mut self,
         stop: impl Future<Output = ()>,
+        Shortage { is_full, mut lost }: Shortage,
         mut consume: impl AsyncFnMut(Vec<ChainEvent>),
     ) -> Result<(), NothingRead> {
         let (batches, mut arrivals) = mpsc::channel(QUEUED_BATCHES);
-        let mut tasks = self.start_sources(&batches);
+        let mut tasks = self.start_sources(&batches, &is_full);
         let mut ticks = tokio::time::interval(TICK);
         // Time spent waiting for the consumer must not count against a slot that is still arriving.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -133,6 +150,9 @@ impl Ingest {
             tokio::select! {
                 () = &mut stop => break,
                 _ = ticks.tick() => {
+                    while let Ok(slots) = lost.try_recv() {
+                        self.sequencer.forget(slots);
+                    }
                     self.sequencer.tick(&mut events);
                     self.report();
                 }
@@ -163,7 +183,11 @@ impl Ingest {
         Ok(())
     }
 
-    fn start_sources(&mut self, batches: &mpsc::Sender<Batch>) -> JoinSet<()> {
+    fn start_sources(
+        &mut self,
+        batches: &mpsc::Sender<Batch>,
+        is_full: &watch::Receiver<bool>,
+    ) -> JoinSet<()> {
         let ranks: Vec<_> = self.sources.iter().map(Source::rank).collect();
         let mut tasks = JoinSet::new();
         for (id, source) in self.sources.drain(..).enumerate() {
@@ -174,6 +198,7 @@ impl Ingest {
                 batches: batches.clone(),
                 progress: self.progress.subscribe(),
                 filter: self.filter.clone(),
+                is_full: is_full.clone(),
                 monitor: self.monitors[id].clone(),
                 all: followers.clone().map(|(monitor, _)| monitor.clone()).collect(),
                 preferred: preferred.map(|(monitor, _)| monitor.clone()).collect(),

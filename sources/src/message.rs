@@ -38,8 +38,10 @@ pub enum Sealing {
 pub enum Role {
     /// To deliver it.
     Content,
-    /// It is a vote, which is only counted.
+    /// It is a vote, which is only counted unless history keeps votes.
     Vote,
+    /// It is a vote that is only counted, and its bytes hold only its signature.
+    OmittedVote,
     /// The filter leaves it out. It is only counted, and its bytes hold only its signature.
     Omitted,
 }

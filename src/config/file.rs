@@ -14,6 +14,8 @@ use serde::{Deserialize, Deserializer};
 use slotflow_chain::{Address, base58};
 use slotflow_sources::rpc::Start;
 
+use super::store::Store;
+
 /// A value, in which each `${NAME}` is read from the environment. That happens after the YAML is
 /// parsed, so a secret can hold any character, and a comment can hold any name.
 pub(super) struct Setting<T>(pub(super) T);
@@ -82,23 +84,7 @@ impl FromStr for Account {
 
 pub(super) enum StoreChoice {
     None,
-    Some(Store),
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Store {
-    pub(super) path: Option<Setting<PathBuf>>,
-    pub(super) clickhouse: Option<ClickHouse>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct ClickHouse {
-    pub(super) url: Setting<String>,
-    pub(super) database: Option<Setting<String>>,
-    pub(super) user: Option<Setting<String>>,
-    pub(super) password: Option<Setting<String>>,
+    Some(Box<Store>),
 }
 
 impl File {
@@ -180,7 +166,8 @@ impl<'de> Deserialize<'de> for StoreChoice {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<StoreChoice, A::Error> {
-                Store::deserialize(MapAccessDeserializer::new(map)).map(StoreChoice::Some)
+                Store::deserialize(MapAccessDeserializer::new(map))
+                    .map(|store| StoreChoice::Some(store.into()))
             }
         }
         deserializer.deserialize_any(Choice)

@@ -1,6 +1,7 @@
 //! The server's settings: the config file and the command line, checked and with defaults filled in.
 
 mod file;
+mod store;
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
@@ -9,13 +10,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use slotflow_chain::Filter;
-use slotflow_sinks::clickhouse;
 use slotflow_sources::files;
 use slotflow_sources::geyser::GeyserSource;
 use slotflow_sources::ingest::Source;
 use slotflow_sources::rpc::{RpcSettings, RpcSource, Start};
 
 use self::file::{File, Flag, Setting, StoreChoice};
+pub use self::store::StoreConfig;
 
 /// Providers allow fewer. The list is stored with every block in the journal and with every commit.
 const MOST_ACCOUNTS: usize = 1000;
@@ -28,6 +29,8 @@ pub struct Overrides {
     pub geyser: Vec<String>,
     pub rpc: Vec<String>,
     pub files: Vec<PathBuf>,
+    /// For work on the store, which needs no other sources. Their files may be gone by now.
+    pub only_rpc: bool,
 }
 
 pub struct Config {
@@ -42,12 +45,6 @@ pub struct Config {
     pub rate_limit: bool,
 }
 
-pub struct StoreConfig {
-    /// Holds the journal and, without ClickHouse, the Parquet files.
-    pub path: PathBuf,
-    pub clickhouse: Option<clickhouse::Settings>,
-}
-
 impl Config {
     pub fn load(path: Option<&Path>, overrides: Overrides) -> anyhow::Result<Self> {
         let Some(path) = path else { return Self::new(File::default(), Path::new(""), overrides) };
@@ -59,10 +56,16 @@ impl Config {
             .with_context(|| path.display().to_string())
     }
 
+    pub fn take_store(&mut self) -> anyhow::Result<StoreConfig> {
+        self.store.take().context("the config has `store: none`")
+    }
+
     /// The file's paths are relative to `folder`.
     fn new(file: File, folder: &Path, overrides: Overrides) -> anyhow::Result<Self> {
         let mut sources = Vec::new();
-        for (name, entry) in file.sources {
+        for (name, entry) in
+            file.sources.into_iter().filter(|(_, entry)| entry.rpc.is_some() || !overrides.only_rpc)
+        {
             let source = source(entry, folder).with_context(|| format!("sources.{name}"))?;
             sources.push((name, source));
         }
@@ -81,22 +84,16 @@ impl Config {
             sources.push((numbered("files", position), Source::Files(files::list(path)?)));
         }
         ensure!(
-            !sources.is_empty(),
+            overrides.only_rpc || !sources.is_empty(),
             "there is nothing to read: add `sources`, or give --geyser, --rpc or --files"
         );
 
-        let store = match file.store.unwrap_or(StoreChoice::Some(file::Store::default())) {
+        let (store, keep) = match file.store.unwrap_or(StoreChoice::Some(Box::default())) {
             StoreChoice::None => None,
-            StoreChoice::Some(store) => Some(StoreConfig {
-                path: locate(folder, &value(store.path).unwrap_or("slotflow-data".into())),
-                clickhouse: store.clickhouse.map(|entry| clickhouse::Settings {
-                    url: entry.url.0,
-                    database: value(entry.database).unwrap_or("solana".into()),
-                    user: value(entry.user),
-                    password: value(entry.password),
-                }),
-            }),
-        };
+            StoreChoice::Some(store) => Some(store.resolve(folder)?),
+        }
+        .unzip();
+        let taken = filter(file.filter.unwrap_or_default()).context("filter")?;
         let admin_key = value(file.admin_key);
         ensure!(admin_key.as_deref() != Some(""), "admin_key is empty");
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
@@ -105,7 +102,7 @@ impl Config {
             bind: overrides.bind.or(value(file.bind)),
             workers: value(file.workers).map_or(cores, NonZeroUsize::from).get(),
             sources,
-            filter: Arc::new(filter(file.filter.unwrap_or_default()).context("filter")?),
+            filter: Arc::new(Filter { keep: keep.unwrap_or_default(), ..taken }),
             store,
             admin_key,
             rate_limit: flag(file.rate_limit).unwrap_or(true),
@@ -162,7 +159,8 @@ fn filter(entry: file::Filter) -> anyhow::Result<Filter> {
     let has_lists = entry.accounts.is_some() || entry.programs.is_some();
     let listed = [entry.accounts, entry.programs].into_iter().flatten().flatten();
     let accounts = listed.map(|Setting(account)| account.0).collect();
-    let filter = Filter { accounts, successful_only: flag(entry.successful_only).unwrap_or(false) };
+    let successful_only = flag(entry.successful_only).unwrap_or(false);
+    let filter = Filter { accounts, successful_only, ..Filter::default() };
     ensure!(
         !(has_lists && filter.accounts.is_empty()),
         "its lists are empty: leave them out to take everything"

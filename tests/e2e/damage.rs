@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, BlockHeader, ChainEvent, RawTransaction};
 use slotflow_operators::live::{Feed, Feeds, Payload, Query};
-use slotflow_operators::rows::RowBuilder;
+use slotflow_operators::rows::{RowBuilder, rebuild};
 
 use crate::support::blocks;
 use crate::support::queries::everything;
@@ -68,6 +68,13 @@ fn promise_5_damaged_bytes_give_a_row_and_a_valid_payload() {
             (vec![true], 1, outcome.is_err()),
             "seed {seed}"
         );
+        // What is stored gives the same rows again, and so the same payloads.
+        let tables = Table::ALL.map(|table| rows[table].clone());
+        let again =
+            builder.build(&rebuild(&tables).unwrap_or_else(|why| panic!("seed {seed}: {why}"))[0]);
+        for table in [Table::Instructions, Table::Logs, Table::Balances, Table::TokenBalances] {
+            assert_eq!(again[table], rows[table], "seed {seed}");
+        }
         malformed += u64::from(outcome.is_err());
     }
     assert!(

@@ -181,7 +181,7 @@ async fn promise_2_clickhouse_shows_no_half_batch_and_no_double_when_commits_fai
     // A commit that was stuck on the way lands after its number has been taken.
     let abandoned = "SELECT attempt FROM DB.blocks_attempts WHERE attempt NOT IN (SELECT attempt FROM DB.commits) LIMIT 1";
     let late = format!(
-        "INSERT INTO DB.commits (number, attempt) VALUES (1, {})",
+        "INSERT INTO DB.commits (number, attempt, starts, ends) SELECT max(number), {0}, [{0}], [{0} + 1] FROM DB.commits",
         clickhouse.query(abandoned).await
     );
     clickhouse.query(&late).await;

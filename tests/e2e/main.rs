@@ -5,16 +5,23 @@
 
 mod commands;
 mod config;
+mod crash;
 mod damage;
+mod dialect;
 mod files;
 mod filter;
 mod forks;
+mod formats;
 mod geyser;
 mod history;
+mod keep;
 mod live;
 mod mainnet;
+mod parquet;
 mod protocol;
+mod replay;
 mod rpc;
 mod sql;
 mod stream;
 mod support;
+mod upkeep;

@@ -5,13 +5,18 @@ use std::path::PathBuf;
 
 use prost::Message;
 use serde_json::{Value, json};
+use slotflow_sinks::clickhouse::ClickHouseStore;
+use slotflow_sinks::parquet::ParquetStore;
 use slotflow_sources::files;
 use slotflow_sources::simulator::SimulatedBlock;
 use yellowstone_grpc_proto::prelude::subscribe_update::UpdateOneof;
 use yellowstone_grpc_proto::prelude::{self as proto, SlotStatus, SubscribeUpdate};
 
 use crate::support::queries::compare_with_reference;
-use crate::support::{Backend, Folder, Geyser, Node, Spoiled, assert_same};
+use crate::support::{
+    Backend, ClickHouse, Folder, Geyser, Node, Spoiled, assert_rebuilt_blocks, assert_same,
+    read_blocks, read_capture,
+};
 
 const NEWEST: u64 = 361_774_429;
 
@@ -78,7 +83,8 @@ async fn promise_7_all_blocks_load_and_geyser_gives_the_rows_of_the_files_in_bot
         server.reach("/store/committed", NEWEST).await;
         results.push(server.all_rows("true").await);
     }
-    assert_eq!(results[0].len(), 3 + 1732 + 11_229);
+    let with = |column: &str| results[0].iter().filter(|row| row.get(column).is_some()).count();
+    assert_eq!(["blockhash", "fee", "first_of_program"].map(with), [3, 1732, 11_229]);
     for (rows, name) in results[1..].iter().zip([
         "Geyser to Parquet",
         "files to ClickHouse",
@@ -89,17 +95,43 @@ async fn promise_7_all_blocks_load_and_geyser_gives_the_rows_of_the_files_in_bot
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn every_transaction_comes_back_from_each_store_as_it_went_in() {
+    let Some(data) = data() else { return };
+    let folders = ["blocks", "transactions/v1"].map(|name| data.join(name));
+    let paths = folders.iter().flat_map(|folder| files::list(folder).unwrap());
+    let blocks: Vec<_> = paths.flat_map(|path| read_blocks(&path)).collect();
+    assert!(
+        blocks
+            .iter()
+            .all(|block| block.transactions.len() == block.header.transaction_count as usize)
+    );
+    let clickhouse = ClickHouse::new();
+    for store in [Backend::Parquet.store(), clickhouse.store(&clickhouse.url)] {
+        let (folder, [many, v1]) =
+            (Folder::new(), folders.each_ref().map(|folder| folder.display()));
+        let sources = format!("sources: {{a: {{files: '{many}'}}, b: {{files: '{v1}'}}}}\n");
+        let mut server = folder.run(&format!("{sources}{store}  keep: {{votes: true}}")).await;
+        let loaded =
+            async || (server.rows("SELECT slot FROM blocks").await.len() == 6).then_some(());
+        crate::support::eventually("every block", loaded).await;
+        assert_eq!(
+            server.rows("SELECT slot FROM transactions WHERE raw IS NOT NULL").await.len(),
+            0
+        );
+        assert!(server.terminate().await.success());
+        let committed = match ParquetStore::inspect(&folder.path("slotflow-data")).unwrap() {
+            Some(parquet) => parquet,
+            None => ClickHouseStore::inspect(clickhouse.settings()).await.unwrap(),
+        };
+        assert_rebuilt_blocks(committed, &blocks).await;
+        assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults"));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn generated_queries_equal_a_plain_matcher() {
     let Some(data) = data() else { return };
-    let (mut blocks, mut transactions) = (Vec::new(), Vec::new());
-    for update in capture(&data, "mainnet") {
-        match update.update_oneof.unwrap() {
-            UpdateOneof::Transaction(update) => transactions.extend(update.transaction),
-            UpdateOneof::BlockMeta(meta) => blocks
-                .push(SimulatedBlock { meta, transactions: std::mem::take(&mut transactions) }),
-            _ => {}
-        }
-    }
+    let blocks = read_capture(&data.join("geyser/mainnet.geyser.gz"));
     compare_with_reference(1, 24, &blocks).await;
 }
 

@@ -18,7 +18,7 @@ async fn follow(server: &Server, query: Value, commitment: &str) -> Subscriber {
 }
 
 /// The payloads up to and including the one that finalizes `slot`.
-async fn until_finalized(subscriber: &mut Subscriber, slot: u64) -> Vec<Value> {
+pub async fn until_finalized(subscriber: &mut Subscriber, slot: u64) -> Vec<Value> {
     let mut payloads: Vec<Value> = Vec::new();
     while payloads.last().is_none_or(|last| last["type"] != "finalized" || last["slot"] != slot) {
         let mut message = subscriber.next().await;
@@ -29,7 +29,7 @@ async fn until_finalized(subscriber: &mut Subscriber, slot: u64) -> Vec<Value> {
 }
 
 /// What a client holds after applying the payloads, without their stamps, in chain order.
-fn apply(payloads: &[Value]) -> Vec<Value> {
+pub fn apply(payloads: &[Value]) -> Vec<Value> {
     let mut held = BTreeMap::new();
     for mut payload in payloads.iter().cloned() {
         let (slot, fields) = (payload["slot"].as_u64().unwrap(), payload.as_object_mut().unwrap());
@@ -37,7 +37,7 @@ fn apply(payloads: &[Value]) -> Vec<Value> {
         fields.remove("blockTime");
         match payload["type"].as_str().unwrap() {
             "rollback" => held.retain(|&(own, _), _| own <= slot),
-            "finalized" => {}
+            "finalized" | "end" => {}
             _ => assert!(
                 held.insert(
                     (slot, payload["transactionIndex"].as_u64().unwrap_or(u64::MAX)),
@@ -120,17 +120,25 @@ async fn the_messages_of_a_fork_and_a_gap() {
     let mut latecomer = follow(&server, json!({"transactions": [{}]}), "processed").await;
     geyser.finalize(std::slice::from_ref(&winner)).await;
     let rollback = json!({"type": "rollback", "slot": slot, "cursor": cursor(&root, "")});
+    // Until a block is finalized, its cursors at `processed` say how far back the last such is.
+    let processed = |block: &SimulatedBlock, depth: &str| {
+        let mut messages = whole(block);
+        for message in &mut messages[..2] {
+            message["cursor"] = format!("{}{depth}", message["cursor"].as_str().unwrap()).into();
+        }
+        messages
+    };
     assert_eq!(
         until_finalized(&mut subscriber, slot + 2).await,
-        [&[rollback][..], &whole(&winner)].concat()
+        [&[rollback][..], &processed(&winner, "~2")].concat()
     );
-    assert_eq!(until_finalized(&mut latecomer, slot + 2).await, whole(&winner));
+    assert_eq!(until_finalized(&mut latecomer, slot + 2).await, processed(&winner, "~2"));
 
     geyser.finalize(std::slice::from_ref(&after)).await;
     let gap =
         json!({"type": "gap", "first": slot + 3, "last": slot + 4, "cursor": cursor(&missed, "")});
     let ending = [&[gap][..], &whole(&after)].concat();
-    assert!(until_finalized(&mut subscriber, slot + 5).await.ends_with(&ending));
+    assert!(until_finalized(&mut subscriber, slot + 5).await.ends_with(&processed(&after, "~3")));
     assert_eq!(
         until_finalized(&mut sealed, slot + 5).await,
         [&whole(&root)[..], &whole(&winner), &ending].concat()

@@ -45,9 +45,11 @@ impl Format {
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         if !matches!(self, Self::Json) {
-            for (name, value) in
-                [("slotflow-slot", json!(answer.slot)), ("slotflow-gaps", json!(answer.gaps))]
-            {
+            for (name, value) in [
+                ("slotflow-slot", json!(answer.slot)),
+                ("slotflow-first", json!(answer.first)),
+                ("slotflow-gaps", json!(answer.gaps)),
+            ] {
                 headers.insert(name, value.to_string().try_into().expect("digits and brackets"));
             }
         }
@@ -57,7 +59,8 @@ impl Format {
 
 fn to_json(answer: &Answer) -> Result<Vec<u8>, ArrowError> {
     let mut body = Vec::new();
-    write!(body, r#"{{"slot":{},"gaps":{},"rows":"#, json!(answer.slot), json!(answer.gaps))?;
+    let (slot, first, gaps) = (json!(answer.slot), json!(answer.first), json!(answer.gaps));
+    write!(body, r#"{{"slot":{slot},"first":{first},"gaps":{gaps},"rows":"#)?;
     let builder = arrow::json::WriterBuilder::new().with_explicit_nulls(true);
     let mut writer =
         builder.with_encoder_factory(Arc::new(SafeNumbers)).build::<_, JsonArray>(body);

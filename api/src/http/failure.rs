@@ -24,13 +24,13 @@ impl Failure {
 impl From<QueryError> for Failure {
     fn from(error: QueryError) -> Self {
         let status = match error {
-            QueryError::Invalid(_) => StatusCode::BAD_REQUEST,
+            QueryError::Invalid(_) | QueryError::Overflow => StatusCode::BAD_REQUEST,
             QueryError::NoSuchView(_) => StatusCode::NOT_FOUND,
             QueryError::TooLarge | QueryError::OutOfMemory | QueryError::TimedOut => {
                 StatusCode::UNPROCESSABLE_ENTITY
             }
             QueryError::Filling | QueryError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
-            QueryError::Crashed => StatusCode::INTERNAL_SERVER_ERROR,
+            QueryError::Crashed | QueryError::Damaged(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         // The cause names files and hosts, which is for the operator and not for the client.
         if let QueryError::Store(_) = error {

@@ -73,16 +73,19 @@ impl Report {
             entry["first_arrival_share"] = self.first_arrival_share(source).into();
             entry
         });
-        let store = self.store.as_ref().map(|StoreStatus { committed, unstored_blocks, error }| {
-            json!({
-                "kind": committed.contents.kind(),
-                "committed": committed.coverage.last(),
-                "commits": committed.commits,
-                "blocks_in_journal": unstored_blocks,
-                "ranges": committed.coverage.parts(),
-                "error": error,
-            })
-        });
+        let store = self.store.as_ref().map(
+            |StoreStatus { committed, unstored_blocks, error, journal_error }| {
+                json!({
+                    "kind": committed.contents.kind(),
+                    "committed": committed.coverage.last(),
+                    "commits": committed.commits,
+                    "blocks_in_journal": unstored_blocks,
+                    "ranges": committed.coverage.parts(),
+                    "bytes": committed.contents.bytes(),
+                    "error": journal_error.as_ref().or(error.as_ref()),
+                })
+            },
+        );
         let status = json!({
             "processed": self.heads.processed,
             "confirmed": self.heads.confirmed,
@@ -134,6 +137,7 @@ impl Report {
                 .filter(|store| store.error.is_some())
                 .map(|_| "the store cannot be written".into()),
         );
+        problems.extend(self.store.iter().filter_map(|store| store.journal_error.clone()));
 
         let is_fed = !self.sources.iter().any(|source| is_down(&source))
             || self.sources.iter().any(|source| source.state == SourceState::Streaming);

@@ -3,7 +3,9 @@
 //! tungstenite reads the client's frames. Ours are written by the [`outbox`], which shares payloads
 //! between clients and puts many in one write.
 
+mod options;
 mod outbox;
+mod replay;
 pub(crate) mod rpc;
 
 use std::io::Cursor;
@@ -16,7 +18,6 @@ use http::{HeaderValue, Request, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto::upgrade::downcast;
-use slotflow_dataflow::live::Live;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio_tungstenite::WebSocketStream;
@@ -28,7 +29,9 @@ use tokio_util::sync::CancellationToken;
 use warp::reply::Response;
 
 use self::outbox::{ControlWriter, Outbox};
+use self::replay::{Client, Replays};
 use self::rpc::Session;
+use crate::Services;
 
 /// A request too big to be answered is still read, up to this size, so that it can be refused.
 const LARGEST_MESSAGE: usize = 16 << 20;
@@ -53,7 +56,8 @@ pub(crate) fn accept<B>(request: &mut Request<B>) -> Option<(Response, OnUpgrade
 }
 
 /// Serves one client until either side closes.
-pub(crate) async fn run(upgrade: OnUpgrade, live: Live, stop: CancellationToken) {
+pub(crate) async fn run(upgrade: OnUpgrade, services: Arc<Services>, stop: CancellationToken) {
+    let live = services.live.clone();
     let Ok(Ok(parts)) = upgrade.await.map(downcast::<TokioIo<TcpStream>>) else { return };
     let (reader, writer) = parts.io.into_inner().into_split();
     let outbox = Arc::new(Outbox::new(writer));
@@ -67,13 +71,28 @@ pub(crate) async fn run(upgrade: OnUpgrade, live: Live, stop: CancellationToken)
 
     let connection = live.connect(outbox.clone()).await;
     let mut session = Session::default();
+    let mut replays = Replays::new(Client {
+        services,
+        connection,
+        outbox: outbox.clone(),
+        turn: Default::default(),
+    });
+    let payload = |text: String| text.into_bytes().into();
     let read = async {
         loop {
-            match messages.next().await? {
+            let message = tokio::select! {
+                message = messages.next() => message?,
+                (id, error) = replays.next_end() => {
+                    live.request(connection, Vec::new(), session.end(id, error).map(payload)).await;
+                    continue;
+                }
+            };
+            match message {
                 Ok(request @ (Message::Text(_) | Message::Binary(_))) => {
-                    let (changes, reply) = session.handle(&request.into_data());
-                    live.request(connection, changes, reply.map(|reply| reply.into_bytes().into()))
-                        .await;
+                    let (effects, reply) = session.handle(&request.into_data());
+                    replays.stop(&effects.changes).await;
+                    live.request(connection, effects.changes, reply.map(payload)).await;
+                    effects.replays.into_iter().for_each(|request| replays.start(request));
                 }
                 Ok(_) => {}
                 Err(Error::Capacity(_)) => {
@@ -89,6 +108,7 @@ pub(crate) async fn run(upgrade: OnUpgrade, live: Live, stop: CancellationToken)
         overflow = outbox.pump() => overflow.map(|reason| (CloseCode::Policy, reason)),
         fault = read => fault,
     };
+    replays.stop_all().await;
     if let Some((code, reason)) = farewell {
         outbox.close(session.last_words(code != CloseCode::Away, reason), code, reason);
     }

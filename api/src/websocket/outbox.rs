@@ -28,6 +28,7 @@ const TOO_LARGE: &str = "the subscriber fell more than 1 GiB behind";
 /// Pongs to a client that is not reading are dropped past this.
 const MOST_CONTROL_BYTES: usize = 1 << 20;
 const WRITE_BYTES: usize = 256 << 10;
+const LITTLE: usize = 4 * WRITE_BYTES;
 
 /// Messages that have not been framed, and how much they amount to.
 #[derive(Default)]
@@ -82,6 +83,7 @@ pub(super) struct Outbox {
     socket: OwnedWriteHalf,
     state: Mutex<State>,
     needs_task: Notify,
+    has_room: Notify,
 }
 
 impl Outlet for Outbox {
@@ -104,7 +106,7 @@ impl Outlet for Outbox {
 
 impl Outbox {
     pub(super) fn new(socket: OwnedWriteHalf) -> Self {
-        Self { socket, state: Mutex::default(), needs_task: Notify::new() }
+        Self { socket, state: Mutex::default(), needs_task: Notify::new(), has_room: Notify::new() }
     }
 
     /// Writes whenever the socket has room, until it breaks or, with the reason, the backlog overflows.
@@ -118,6 +120,13 @@ impl Outbox {
                 () = self.needs_task.notified() => {}
                 () = self.write_when_ready(), if is_blocked => {}
             }
+        }
+    }
+
+    /// Waits until little is waiting to be written. One task at a time may do this.
+    pub(super) async fn room(&self) {
+        while self.state.lock().backlog.bytes > LITTLE {
+            self.has_room.notified().await;
         }
     }
 
@@ -144,6 +153,7 @@ impl Outbox {
         // The write reports whatever went wrong here.
         _ = self.socket.writable().await;
         self.write(&mut self.state.lock(), 1);
+        self.has_room.notify_one();
         // Between writes, the live graph can take the lock and other tasks can run.
         tokio::task::yield_now().await;
     }

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use slotflow_chain::Commitment;
 use slotflow_dataflow::live::{Change, Subscription};
 use slotflow_operators::live::{Feed, Query, QueryError};
+
+use super::options::StreamOptions;
+use super::replay::Request;
 
 /// A notification up to its subscription's id.
 pub(super) fn notification_head(feed: Feed) -> &'static str {
@@ -41,11 +43,11 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, 
     Value::deserialize(deserializer).map(Some)
 }
 
-/// The second parameter of `streamSubscribe`.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an object")]
-struct StreamOptions {
-    commitment: Commitment,
+/// What a request changes.
+#[derive(Default)]
+pub(super) struct Effects {
+    pub(super) changes: Vec<Change>,
+    pub(super) replays: Vec<Request>,
 }
 
 struct Refusal {
@@ -95,8 +97,8 @@ impl Session {
     }
 
     /// What a request or a batch of them changes, and the reply to it.
-    pub(super) fn handle(&mut self, request: &[u8]) -> (Vec<Change>, Option<String>) {
-        let mut changes = Vec::new();
+    pub(super) fn handle(&mut self, request: &[u8]) -> (Effects, Option<String>) {
+        let mut effects = Effects::default();
         let reply = if request.len() > LARGEST_REQUEST {
             Some(
                 Refusal::over_limit(-32007, "Request is too big", LARGEST_REQUEST)
@@ -104,28 +106,29 @@ impl Session {
             )
         } else if let Ok(batch) = serde_json::from_slice::<Vec<&RawValue>>(request) {
             let replies: Vec<_> =
-                batch.iter().filter_map(|call| self.call(call, &mut changes)).collect();
+                batch.iter().filter_map(|call| self.call(call, &mut effects)).collect();
             let empty = batch.is_empty().then(|| Refusal::invalid_request(&Value::Null));
             empty.or((!replies.is_empty()).then_some(replies.into()))
         } else if let Ok(call) = serde_json::from_slice(request) {
-            self.call(call, &mut changes)
+            self.call(call, &mut effects)
         } else {
             Some(Refusal::new(-32700, "Parse error").reply(&Value::Null))
         };
-        (changes, reply.map(|reply| reply.to_string()))
+        (effects, reply.map(|reply| reply.to_string()))
     }
 
     /// A last notification for each subscription: an error, or for spray the null that ends a feed.
     pub(super) fn last_words(&self, is_error: bool, reason: &str) -> Vec<String> {
-        let words = |(id, &feed): (&u64, &Feed)| {
-            let (key, value) = if is_error || feed != Feed::Spray {
-                ("error", json!(reason))
-            } else {
-                ("result", Value::Null)
-            };
-            format!(r#"{}{id},"{key}":{value}{NOTIFICATION_TAIL}"#, notification_head(feed))
+        let words = |(&id, &feed): (&u64, &Feed)| {
+            last_notification(id, feed, (is_error || feed != Feed::Spray).then_some(reason))
         };
         self.subscriptions.iter().map(words).collect()
+    }
+
+    /// Forgets a subscription that has ended by itself. If it failed, returns what to tell the client.
+    pub(super) fn end(&mut self, id: u64, error: Option<String>) -> Option<String> {
+        let feed = self.subscriptions.remove(&id)?;
+        error.map(|error| last_notification(id, feed, Some(&error)))
     }
 
     pub(super) fn unsubscribe_all(&mut self) -> Vec<Change> {
@@ -135,7 +138,7 @@ impl Session {
             .collect()
     }
 
-    fn call(&mut self, text: &RawValue, changes: &mut Vec<Change>) -> Option<Value> {
+    fn call(&mut self, text: &RawValue, effects: &mut Effects) -> Option<Value> {
         let call = serde_json::from_str::<Call<'_>>(text.get()).ok();
         let Some(Call { id, method, params, .. }) = call.filter(|call| call.jsonrpc == "2.0")
         else {
@@ -149,14 +152,10 @@ impl Session {
             {
                 Err(Refusal::new(-32603, "Internal error"))
             }
-            "spraySubscribe" => {
-                spray_params(params).and_then(|query| self.subscribe(Feed::Spray, query, changes))
-            }
-            "streamSubscribe" => {
-                stream_params(params).and_then(|(feed, query)| self.subscribe(feed, query, changes))
-            }
-            "sprayUnsubscribe" => Ok(self.unsubscribe(params, true, changes).is_some().into()),
-            "streamUnsubscribe" => Ok(self.unsubscribe(params, false, changes).is_some().into()),
+            "spraySubscribe" => self.subscribe_spray(params, effects),
+            "streamSubscribe" => self.subscribe_stream(params, effects),
+            "sprayUnsubscribe" => Ok(self.unsubscribe(params, true, effects).is_some().into()),
+            "streamUnsubscribe" => Ok(self.unsubscribe(params, false, effects).is_some().into()),
             _ => Err(Refusal::new(-32601, "Method not found")),
         };
         Some(match result {
@@ -165,12 +164,28 @@ impl Session {
         })
     }
 
-    fn subscribe(
-        &mut self,
-        feed: Feed,
-        query: &RawValue,
-        changes: &mut Vec<Change>,
-    ) -> Result<Value, Refusal> {
+    fn subscribe_spray(&mut self, params: &str, effects: &mut Effects) -> Result<Value, Refusal> {
+        let (subscription, query) = self.add(Feed::Spray, spray_params(params)?)?;
+        effects.changes.push(Change::Subscribe(subscription, query));
+        Ok(subscription.id.into())
+    }
+
+    fn subscribe_stream(&mut self, params: &str, effects: &mut Effects) -> Result<Value, Refusal> {
+        let (options, query) = stream_params(params)?;
+        let from =
+            options.origin().map_err(|why| Refusal::invalid_params(format!("options: {why}")))?;
+        let StreamOptions { commitment, to_slot, .. } = options;
+        let (subscription, query) = self.add(Feed::Stream(commitment), query)?;
+        match from {
+            None => effects.changes.push(Change::Subscribe(subscription, query)),
+            Some(from) => {
+                effects.replays.push(Request { subscription, commitment, query, from, to_slot })
+            }
+        }
+        Ok(subscription.id.into())
+    }
+
+    fn add(&mut self, feed: Feed, query: &RawValue) -> Result<(Subscription, Arc<Query>), Refusal> {
         if self.subscriptions.len() >= MOST_SUBSCRIPTIONS {
             return Err(Refusal::over_limit(
                 -32006,
@@ -189,22 +204,21 @@ impl Session {
         let id =
             ids.find(|id| !self.subscriptions.contains_key(id)).expect("the supply is endless");
         self.subscriptions.insert(id, feed);
-        changes.push(Change::Subscribe(Subscription { id, feed }, Arc::new(query)));
-        Ok(id.into())
+        Ok((Subscription { id, feed }, Arc::new(query)))
     }
 
-    fn unsubscribe(
-        &mut self,
-        params: &str,
-        is_spray: bool,
-        changes: &mut Vec<Change>,
-    ) -> Option<()> {
+    fn unsubscribe(&mut self, params: &str, is_spray: bool, effects: &mut Effects) -> Option<()> {
         let [id]: [u64; 1] = serde_json::from_str(params).ok()?;
         let &feed =
             self.subscriptions.get(&id).filter(|&&feed| (feed == Feed::Spray) == is_spray)?;
-        changes.push(Change::Unsubscribe(Subscription { id, feed }));
+        effects.changes.push(Change::Unsubscribe(Subscription { id, feed }));
         self.subscriptions.remove(&id).map(drop)
     }
+}
+
+fn last_notification(id: u64, feed: Feed, error: Option<&str>) -> String {
+    let key = if error.is_some() { "error" } else { "result" };
+    format!(r#"{}{id},"{key}":{}{NOTIFICATION_TAIL}"#, notification_head(feed), json!(error))
 }
 
 fn spray_params(params: &str) -> Result<&RawValue, Refusal> {
@@ -212,7 +226,7 @@ fn spray_params(params: &str) -> Result<&RawValue, Refusal> {
     query.map_err(|_| Refusal::invalid_params("params must be an array of exactly one query"))
 }
 
-fn stream_params(params: &str) -> Result<(Feed, &RawValue), Refusal> {
+fn stream_params(params: &str) -> Result<(StreamOptions, &RawValue), Refusal> {
     let (query, options) =
         match serde_json::from_str::<Vec<&RawValue>>(params).unwrap_or_default()[..] {
             [query] => (query, "null"),
@@ -225,5 +239,5 @@ fn stream_params(params: &str) -> Result<(Feed, &RawValue), Refusal> {
         };
     let options: Option<StreamOptions> = serde_json::from_str(options)
         .map_err(|error| Refusal::invalid_params(format!("options: {error}")))?;
-    Ok((Feed::Stream(options.unwrap_or_default().commitment), query))
+    Ok((options.unwrap_or_default(), query))
 }

@@ -24,6 +24,10 @@ impl Failure<'_> {
             index.map(|index| {
                 bincode::serialize(&(INSTRUCTION_ERROR, index, BORSH_IO_ERROR, message))
             })
+        } else if let Some(digits) =
+            error["Unknown"].as_str().and_then(|hex| hex.strip_prefix("0x"))
+        {
+            hex::decode(digits).ok().map(Ok)
         } else {
             let known = serde_json::from_value::<TransactionError>(error.clone()).ok();
             known.map(|error| bincode::serialize(&error))
@@ -85,6 +89,7 @@ mod tests {
                 r#"{"InstructionError":[1,{"BorshIoError":"no"}]}"#,
                 Some("08000000012c00000002000000000000006e6f"),
             ),
+            (r#"{"Unknown":"0xc800000007"}"#, Some("c800000007")),
             (r#"{"InventedNextYear":[1,"x"]}"#, None),
         ] {
             let encoded = Failure::encode(&serde_json::from_str(text).unwrap());

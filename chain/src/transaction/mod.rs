@@ -11,6 +11,7 @@
 mod failure;
 mod instruction;
 mod outline;
+mod signed;
 mod token_balance;
 mod trace;
 
@@ -18,7 +19,8 @@ use bytes::Bytes;
 
 pub use failure::Failure;
 pub use instruction::{DATA_UNKNOWN_FIELD, Instruction, MAX_INSTRUCTION_DATA};
-pub use outline::{Budget, Lookup, Outline, SOURCE_TEXT_FIELD, Version, signature_of};
+pub use outline::{Budget, Lookup, Outline, SOURCE_TEXT_FIELD, Side, Version, signature_of};
+pub use signed::{Call, Signed};
 pub use token_balance::{TokenAmount, TokenBalance};
 pub use trace::{Log, LogKind, Outcome, Trace};
 
@@ -38,6 +40,13 @@ pub struct RawTransaction {
     pub index: u32,
     /// A `SubscribeUpdateTransactionInfo` message.
     pub bytes: Bytes,
+}
+
+impl RawTransaction {
+    /// Whether its source marked it as a vote.
+    pub fn is_marked_vote(&self) -> bool {
+        Fields(&self.bytes).any(|field| matches!(field, (2, Value::Int(1..))))
+    }
 }
 
 /// Why a transaction cannot be read.
@@ -87,6 +96,8 @@ pub struct Transaction<'a> {
     pub balances: Vec<Balance>,
     /// The listed token accounts, changed or not.
     pub token_balances: Vec<TokenBalance<'a>>,
+    /// Whether its source gave the call tree, which otherwise comes from the log.
+    pub has_stack_heights: bool,
 }
 
 impl<'a> Transaction<'a> {
@@ -97,14 +108,16 @@ impl<'a> Transaction<'a> {
 
     /// Finishes parsing.
     pub fn from_outline(outline: Outline<'a>) -> Result<Self, Malformed> {
+        let instructions = instruction::parse_all(&outline)?;
         let mut transaction = Self {
-            instructions: instruction::parse_all(&outline)?,
+            has_stack_heights: instructions.iter().all(|instruction| instruction.depth > 0),
+            instructions,
             balances: changed_balances(&outline)?,
             token_balances: token_balance::parse_all(&outline)?,
             outline,
         };
         // Blocks from before 2023 have no stack heights, and only the log shows who called whom.
-        if transaction.instructions.iter().any(|instruction| instruction.depth == 0) {
+        if !transaction.has_stack_heights {
             let programs: Vec<String> =
                 transaction.outline.accounts.iter().map(|key| base58::encode(*key)).collect();
             let trace = Trace::new(&transaction, |account| programs[account].as_bytes());
@@ -142,32 +155,16 @@ impl<'a> Transaction<'a> {
 fn changed_balances(outline: &Outline<'_>) -> Result<Vec<Balance>, Malformed> {
     let accounts = outline.accounts.len();
     let mut balances: Vec<Balance> = Vec::with_capacity(accounts);
+    outline.visit_lamports(Side::Pre, |pre| {
+        balances.push(Balance { account: balances.len(), pre, post: pre });
+    })?;
     let mut post_count = 0;
-    for side in [3, 4] {
-        let mut record = |lamports: u64| {
-            if side == 3 {
-                balances.push(Balance { account: balances.len(), pre: lamports, post: lamports });
-            } else {
-                if let Some(balance) = balances.get_mut(post_count) {
-                    balance.post = lamports;
-                }
-                post_count += 1;
-            }
-        };
-        let mut fields = outline.balances;
-        while let Some((number, value)) = fields.read()? {
-            match value {
-                Value::Bytes(packed) if number == side => {
-                    let mut packed = Fields(packed);
-                    while !packed.0.is_empty() {
-                        record(packed.varint()?);
-                    }
-                }
-                Value::Int(lamports) if number == side => record(lamports),
-                _ => {}
-            }
+    outline.visit_lamports(Side::Post, |post| {
+        if let Some(balance) = balances.get_mut(post_count) {
+            balance.post = post;
         }
-    }
+        post_count += 1;
+    })?;
     if balances.len() != post_count || post_count > accounts {
         return Err(Malformed::Balances { pre: balances.len(), post: post_count, accounts });
     }

@@ -53,6 +53,14 @@ pub struct Lookup<'a> {
     pub readonly: &'a [u8],
 }
 
+/// Before or after a transaction. The numbers are those of the fields that hold the lamports.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Side {
+    Pre = 3,
+    Post = 4,
+}
+
 /// A transaction's accounts and scalar fields.
 #[derive(Debug, Default)]
 #[allow(missing_docs)]
@@ -75,7 +83,9 @@ pub struct Outline<'a> {
     pub fee: u64,
     pub compute_units: Option<u64>,
     pub cost_units: Option<u64>,
-    pub(super) logs_unrecorded: bool,
+    pub logs_unrecorded: bool,
+    pub inner_instructions_unrecorded: bool,
+    returned: Fields<'a>,
     // Each spans from the first field of its kind to the last, and may hold others between them.
     pub(super) instructions: Fields<'a>,
     pub(super) inner_instructions: Fields<'a>,
@@ -131,6 +141,36 @@ impl<'a> Outline<'a> {
     /// The readonly keys that came from lookup tables.
     pub fn loaded_readonly(&self) -> std::ops::Range<usize> {
         self.readonly_start..self.accounts.len()
+    }
+
+    /// The program that last set return data, and the data.
+    pub fn return_data(&self) -> Option<(&'a [u8], &'a [u8])> {
+        let field = |wanted: u64| self.returned.bytes_in(wanted).next();
+        Some((field(1)?, field(2).unwrap_or_default()))
+    }
+
+    /// The lines of the log, as the validator wrote them.
+    pub fn log_lines(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.logs.bytes_in(6)
+    }
+
+    /// Visits the lamports of each account in turn.
+    #[inline(always)]
+    pub fn visit_lamports(&self, side: Side, mut visit: impl FnMut(u64)) -> Result<(), Corrupt> {
+        let mut fields = self.balances;
+        while let Some((number, value)) = fields.read()? {
+            match value {
+                Bytes(packed) if number == side as u64 => {
+                    let mut packed = Fields(packed);
+                    while !packed.0.is_empty() {
+                        visit(packed.varint()?);
+                    }
+                }
+                Int(lamports) if number == side as u64 => visit(lamports),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     fn read_message(&mut self, message: &'a [u8]) -> Result<(), Malformed> {
@@ -190,12 +230,14 @@ impl<'a> Outline<'a> {
                     self.failure = Some(Failure(first_bytes(error)?.unwrap_or_default()));
                 }
                 (2, Int(fee)) => self.fee = fee,
+                (10, Int(flag)) => self.inner_instructions_unrecorded = flag != 0,
                 (11, Int(flag)) => self.logs_unrecorded = flag != 0,
                 (12, Bytes(key)) => {
                     self.accounts.insert(self.readonly_start, sized("a loaded address", key)?);
                     self.readonly_start += 1;
                 }
                 (13, Bytes(key)) => self.accounts.push(sized("a loaded address", key)?),
+                (14, Bytes(returned)) => self.returned = Fields(returned),
                 (16, Int(units)) => self.compute_units = Some(units),
                 (17, Int(units)) => self.cost_units = Some(units),
                 _ => {}

@@ -25,6 +25,18 @@ pub enum LogKind {
 }
 
 impl LogKind {
+    /// Every kind.
+    pub const ALL: [Self; 3] = [Self::Log, Self::Data, Self::Other];
+
+    /// What a line has before its message.
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Log => "Program log: ",
+            Self::Data => "Program data: ",
+            Self::Other => "",
+        }
+    }
+
     /// The name that users see.
     pub fn name(self) -> &'static str {
         match self {
@@ -114,9 +126,9 @@ enum Line<'a> {
 
 impl<'a> Line<'a> {
     fn parse(line: &'a [u8]) -> Self {
-        if let Some(message) = line.strip_prefix(b"Program log: ") {
+        if let Some(message) = line.strip_prefix(LogKind::Log.prefix().as_bytes()) {
             Self::Message(LogKind::Log, message)
-        } else if let Some(message) = line.strip_prefix(b"Program data: ") {
+        } else if let Some(message) = line.strip_prefix(LogKind::Data.prefix().as_bytes()) {
             Self::Message(LogKind::Data, message)
         } else if line == b"Log truncated" {
             Self::Truncated

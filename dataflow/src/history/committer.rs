@@ -1,88 +1,190 @@
 //! Moves finalized blocks from the journal to the store, in batches, trying until it succeeds.
+//! Between batches it has the store compact itself and apply retention.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashSet;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use slotflow_chain::describe;
-use slotflow_query::{Catalog, Unstored};
-use slotflow_sinks::{Batch, Store};
+use slotflow_query::{Engine, Unstored};
+use slotflow_sinks::{Batch, Disk, DiskError, Retention, Store, StoreError, checkpoint};
+use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
-use super::HistoryError;
+use super::graph::Work;
+use super::{HistoryError, Job, Tally};
 use crate::AbortOnPanic;
 
 /// A batch is committed when its blocks take this much of the journal.
-const BATCH_BYTES: usize = 128 << 20;
+const BATCH_BYTES: usize = 64 << 20;
 /// Or when no block has come for this long, as after a finite source.
 const QUIET: Duration = Duration::from_secs(2);
 /// How long each commit may take once the server is stopping.
 const LAST_COMMIT: Duration = Duration::from_secs(15);
-const POLL: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
 
-/// Commits until `drained` is cancelled and nothing is left.
-pub(super) async fn run(
-    mut store: Store,
-    catalog: Arc<Catalog>,
-    drained: CancellationToken,
-) -> Result<(), HistoryError> {
-    let _abort = AbortOnPanic;
-    // Parquet files should be large. ClickHouse merges its own, and is also read directly.
-    let longest_wait = Duration::from_secs(match store {
-        Store::Parquet(_) => 60,
-        Store::ClickHouse(_) => 2,
-    });
-    let mut retry = POLL;
-    loop {
-        let stopping = drained.is_cancelled();
-        let mut blocks = catalog.unstored();
-        let mut bytes = 0;
-        let full = blocks.iter().position(|block| {
+pub(super) struct Committer {
+    pub(super) store: Store,
+    pub(super) engine: Arc<Engine>,
+    pub(super) disk: Disk,
+    pub(super) retention: Retention,
+    /// Cancelled when no more blocks will come.
+    pub(super) drained: CancellationToken,
+}
+
+impl Committer {
+    /// Gives the view what history held at the start, and then commits until nothing is left.
+    pub(super) async fn run(
+        mut self,
+        saved: Option<Tally>,
+        recovered: Vec<Arc<Unstored>>,
+        jobs: mpsc::Sender<Job>,
+    ) -> Result<(), HistoryError> {
+        let _abort = AbortOnPanic;
+        let mut tally = match saved {
+            Some(tally) => tally,
+            None => self.scan().await?,
+        };
+        for block in recovered {
+            if !tally.has(&block.entry) {
+                tally.add(&block.entry, &*block_in_place(|| block.rows())?);
+            }
+        }
+        _ = jobs.send(Some((Work::Fill(tally.counts()), None)));
+
+        let (mut retry, mut upkeep) = (POLL, Upkeep { next: Instant::now(), error: None });
+        loop {
+            let stopping = self.drained.is_cancelled();
+            let blocks = self.due_batch(stopping);
+            if blocks.is_empty() && stopping {
+                return Ok(());
+            }
+            let drained = self.drained.clone();
+            let result = patiently(drained.clone(), self.commit(&blocks, &mut tally)).await?;
+            if result.is_ok() {
+                drained.run_until_cancelled(self.maintain(&mut upkeep)).await;
+            }
+            let error = result.as_ref().err().map(|error| describe(error));
+            self.engine
+                .catalog()
+                .stored(self.store.committed(), error.clone().or(upkeep.error.clone()))?;
+            let pause = match error {
+                Some(_) if stopping => return Ok(result?),
+                Some(error) => {
+                    metrics::counter!("slotflow_store_errors_total").increment(1);
+                    tracing::warn!("cannot commit, so blocks wait in the journal: {error}");
+                    LONGEST_RETRY.min(retry * 2)
+                }
+                None => POLL,
+            };
+            retry = pause;
+            if blocks.is_empty() || result.is_err() {
+                drained.run_until_cancelled(tokio::time::sleep(pause)).await;
+            }
+        }
+    }
+
+    async fn scan(&self) -> Result<Tally, HistoryError> {
+        loop {
+            let error = match patiently(
+                self.drained.clone(),
+                Tally::scan(&self.engine, self.store.committed()),
+            )
+            .await?
+            {
+                Ok(tally) => return Ok(tally),
+                Err(error) => format!(
+                    "cannot fill the view, so blocks wait in the journal: {}",
+                    describe(&error)
+                ),
+            };
+            tracing::warn!("{error}");
+            self.engine.catalog().stored(self.store.committed(), Some(error))?;
+            let pause = self.drained.run_until_cancelled(tokio::time::sleep(QUIET));
+            pause.await.ok_or(HistoryError::GaveUp)?;
+        }
+    }
+
+    /// The blocks to commit now, if any.
+    fn due_batch(&self, stopping: bool) -> Vec<Arc<Unstored>> {
+        // Parquet files should be large. ClickHouse merges its own, and is also read directly.
+        let longest_wait = Duration::from_secs(match self.store {
+            Store::Parquet(_) => 60,
+            Store::ClickHouse(_) => 2,
+        });
+        let mut blocks = self.engine.catalog().unstored();
+        let (mut bytes, mut slots) = (0, HashSet::new());
+        // A block that tops up another goes in a later batch.
+        let end = blocks.iter().position(|block| {
+            let is_full = bytes >= BATCH_BYTES;
             bytes += block.entry.size();
-            bytes >= BATCH_BYTES
+            is_full || !slots.insert(block.entry.header.slot)
         });
         let is_due = blocks.first().zip(blocks.last()).is_some_and(|(oldest, newest)| {
             stopping
-                || full.is_some()
+                || end.is_some()
                 || oldest.since.elapsed() >= longest_wait
                 || newest.since.elapsed() >= QUIET
         });
-        if !is_due {
-            if stopping {
-                return Ok(());
-            }
-            drained.run_until_cancelled(tokio::time::sleep(POLL)).await;
-            continue;
+        blocks.truncate(if is_due { end.unwrap_or(usize::MAX) } else { 0 });
+        blocks
+    }
+
+    async fn commit(
+        &mut self,
+        blocks: &[Arc<Unstored>],
+        tally: &mut Tally,
+    ) -> Result<(), StoreError> {
+        if blocks.is_empty() {
+            return Ok(());
         }
-        blocks.truncate(full.map_or(usize::MAX, |last| last + 1));
-        let patience = async {
-            drained.cancelled().await;
-            tokio::time::sleep(LAST_COMMIT).await;
-        };
-        let result = tokio::select! {
-            result = commit(&mut store, &blocks) => result,
-            () = patience => return Err(HistoryError::GaveUp),
-        };
-        let error = result.as_ref().err().map(|error| match error {
-            HistoryError::Store(error) => describe(error),
-            other => describe(other),
-        });
-        catalog.stored(store.committed(), error.clone())?;
-        match error {
-            None => retry = POLL,
-            Some(_) if stopping => return result,
-            Some(error) => {
-                metrics::counter!("slotflow_store_errors_total").increment(1);
-                tracing::warn!("cannot commit, so blocks wait in the journal: {error}");
-                drained.run_until_cancelled(tokio::time::sleep(retry)).await;
-                retry = LONGEST_RETRY.min(retry * 2);
+        let batch = block_in_place(|| {
+            let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows()?)));
+            let batch = Batch::new(rows.collect::<Result<_, DiskError>>()?);
+            batch.blocks().iter().for_each(|(entry, rows)| tally.add(entry, rows));
+            checkpoint::save(&self.disk.folder, tally).map(|()| batch)
+        })?;
+        self.store.commit(&batch).await
+    }
+
+    async fn maintain(&mut self, upkeep: &mut Upkeep) {
+        if upkeep.next > Instant::now() {
+            return;
+        }
+        let commits = self.store.committed().commits;
+        match self.store.maintain(&self.retention, &self.disk).await {
+            // An error stands until something has worked, since a merge fails only when it ends.
+            Ok(())
+                if commits == self.store.committed().commits
+                    && matches!(self.store, Store::Parquet(_)) => {}
+            Ok(()) => upkeep.error = None,
+            Err(error) => {
+                let error = describe(&error);
+                tracing::warn!("cannot compact the store or apply retention: {error}");
+                *upkeep = Upkeep { next: Instant::now() + LONGEST_RETRY, error: Some(error) };
             }
         }
     }
 }
 
-async fn commit(store: &mut Store, blocks: &[Arc<Unstored>]) -> Result<(), HistoryError> {
-    let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows()?)));
-    let rows = tokio::task::block_in_place(|| rows.collect::<Result<_, HistoryError>>())?;
-    Ok(store.commit(&Batch::new(rows)).await?)
+struct Upkeep {
+    next: Instant,
+    error: Option<String>,
+}
+
+/// Gives up on `work` if it goes on long after the input has ended.
+async fn patiently<T>(
+    drained: CancellationToken,
+    work: impl Future<Output = T>,
+) -> Result<T, HistoryError> {
+    let patience = async move {
+        drained.cancelled().await;
+        tokio::time::sleep(LAST_COMMIT).await;
+    };
+    tokio::select! {
+        biased;
+        result = work => Ok(result),
+        () = patience => Err(HistoryError::GaveUp),
+    }
 }

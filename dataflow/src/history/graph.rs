@@ -34,6 +34,8 @@ type Partial = Vec<(String, Counts)>;
 #[derive(Clone)]
 pub(super) enum Work {
     Chain(ChainEvent),
+    /// In place of its `Finalize`, for a block that history has no room for.
+    Lose(Arc<Block>),
     /// The counts of the history that was there at the start.
     Fill(Partial),
 }
@@ -68,6 +70,7 @@ impl Graph {
         for (epoch, work) in epochs {
             let owner = match &work {
                 Work::Chain(event) => event.block().map_or(0, |block| block.slot()),
+                Work::Lose(block) => block.slot(),
                 Work::Fill(_) => 0,
             };
             shares[(owner % self.queues.len() as u64) as usize].push((epoch, work));
@@ -180,7 +183,7 @@ impl Blocks {
                 let (partial, _) = self.applied.remove(&block.slot()).expect(APPLIED);
                 add(&partial, &[Commitment::Finalized], 1);
             }
-            Work::Chain(ChainEvent::Undo(block)) => {
+            Work::Chain(ChainEvent::Undo(block)) | Work::Lose(block) => {
                 let (partial, level) = self.applied.remove(&block.slot()).expect(APPLIED);
                 add(&partial, &Commitment::ALL[..=level as usize], -1);
             }
@@ -196,7 +199,7 @@ impl Blocks {
         let malformed = causes.len() - causes.null_count();
         metrics::counter!("slotflow_malformed_transactions_total").increment(malformed as u64);
         let partial = activity::count(&rows[Table::Instructions]);
-        self.publisher.rows_built(epoch, rows);
+        self.publisher.rows_built(epoch, rows.into());
         partial
     }
 }

@@ -13,26 +13,28 @@ mod committer;
 mod graph;
 mod publisher;
 mod recorder;
+mod tally;
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
-use slotflow_chain::{ChainEvent, Commitment, describe};
-use slotflow_operators::activity;
-use slotflow_query::{Catalog, Engine, OtherWriter, Snapshot};
+use slotflow_chain::{ChainEvent, Slot};
+use slotflow_query::{Catalog, Engine, OtherWriter};
 use slotflow_sinks::journal::Journal;
-use slotflow_sinks::{DiskError, Store, StoreError};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use slotflow_sinks::{Disk, DiskError, Retention, Store, StoreError};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
+use self::committer::Committer;
 use self::graph::Work;
+use self::recorder::Recorder;
+pub use self::tally::Tally;
 
 /// The most bytes of blocks between the sequencer and the catalog. At the limit, sources wait.
-const BYTES_IN_FLIGHT: usize = 256 << 20;
+const BYTES_IN_FLIGHT: usize = 48 << 20;
 /// What any event counts for at the least.
 const EVENT_BYTES: usize = 16 << 10;
-const FILL_RETRY: Duration = Duration::from_secs(2);
 
 /// Why history has stopped being kept.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +48,8 @@ pub enum HistoryError {
     Store(#[from] StoreError),
     #[error("the store did not answer, so the last blocks are in the journal until the next start")]
     GaveUp,
+    #[error("the disk is full, so the last {0} finalized blocks were not written")]
+    Unwritten(usize),
     #[error(transparent)]
     OtherWriter(#[from] OtherWriter),
 }
@@ -60,37 +64,46 @@ pub struct History {
     catalog: Arc<Catalog>,
 }
 
+/// What history is kept in and by.
+#[allow(missing_docs)]
+pub struct Setup {
+    pub journal: Journal,
+    pub store: Store,
+    pub disk: Disk,
+    pub retention: Retention,
+    /// Without it, the view is filled by a scan.
+    pub tally: Option<Tally>,
+    pub engine: Arc<Engine>,
+    pub workers: usize,
+    /// Is set while the journal takes no blocks.
+    pub is_full: watch::Sender<bool>,
+    /// Is told of the finalized slots that were given up meanwhile.
+    pub lost: UnboundedSender<RangeInclusive<Slot>>,
+}
+
 impl History {
     /// An input, and the future that keeps history until the input ends and all is committed.
-    pub fn new(
-        journal: Journal,
-        store: Store,
-        engine: Arc<Engine>,
-        catalog: Arc<Catalog>,
-        workers: usize,
-    ) -> (Self, impl Future<Output = Result<(), HistoryError>>) {
-        let (jobs, queue) = mpsc::channel();
-        let fill =
-            fill_view(engine, Arc::new(catalog.snapshot(Commitment::Finalized)), jobs.clone());
-        let input = Self {
-            jobs,
-            in_flight: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)),
-            catalog: catalog.clone(),
-        };
+    pub fn new(setup: Setup) -> (Self, impl Future<Output = Result<(), HistoryError>>) {
+        let Setup { journal, store, disk, retention, tally, engine, workers, is_full, lost } =
+            setup;
+        let ((jobs, queue), catalog) = (mpsc::channel(), engine.catalog().clone());
+        let drained = CancellationToken::new();
+        let committer =
+            Committer { store, engine, disk: disk.clone(), retention, drained: drained.clone() };
+        let committer = committer.run(tally, catalog.unstored(), jobs.clone());
+        let mut recorder = Recorder { journal, disk, catalog: catalog.clone(), is_full, lost };
         let run = async move {
-            let _fill = AbortOnDropHandle::new(tokio::spawn(fill));
-            let drained = CancellationToken::new();
-            let committer = tokio::spawn(committer::run(store, catalog.clone(), drained.clone()));
-            let committer = async { committer.await.expect("a panic aborts the process") };
-            let recorder = async {
-                let _drained = drained.drop_guard_ref();
-                let record = move || recorder::run(journal, &queue, catalog, workers);
-                tokio::task::spawn_blocking(record).await.expect("a panic aborts the process")
-            };
+            let (sender, mut recorded) = tokio::sync::oneshot::channel();
+            tokio::task::spawn_blocking(move || {
+                let _drained = drained.drop_guard();
+                let result = recorder.run(&queue, workers);
+                _ = sender.send((recorder, result));
+            });
+            tokio::spawn(committer).await.expect("a panic aborts the process")?;
             // The journal is held to the end, because it is the lock on the store.
-            tokio::try_join!(recorder, committer).map(drop)
+            recorded.try_recv().expect("the committer ends after the recorder").1
         };
-        (input, run)
+        (Self { jobs, in_flight: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), catalog }, run)
     }
 
     /// The events among `events` that history needs.
@@ -125,21 +138,4 @@ impl Drop for History {
     fn drop(&mut self) {
         _ = self.jobs.send(None);
     }
-}
-
-/// Adds to the view what history held at the start, while the feed runs.
-async fn fill_view(engine: Arc<Engine>, start: Arc<Snapshot>, jobs: mpsc::Sender<Job>) {
-    let batches = loop {
-        match engine.run_internal(activity::SQL, start.clone()).await {
-            Ok(batches) => break batches,
-            Err(error) => tracing::warn!(
-                view = activity::NAME,
-                "cannot fill the view yet: {}",
-                describe(&error)
-            ),
-        }
-        tokio::time::sleep(FILL_RETRY).await;
-    };
-    let counts = batches.iter().flat_map(activity::from_batch).collect();
-    _ = jobs.send(Some((Work::Fill(counts), None)));
 }

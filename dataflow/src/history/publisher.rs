@@ -16,7 +16,7 @@ use super::graph::{Epoch, Work};
 pub(super) struct Step {
     work: Work,
     entry: Option<Entry>,
-    rows: Option<BlockRows>,
+    rows: Option<Arc<BlockRows>>,
     view_changes: Vec<ViewChange>,
     _in_flight: Option<OwnedSemaphorePermit>,
 }
@@ -30,12 +30,9 @@ impl Step {
         Self { work, entry, rows: None, view_changes: Vec::new(), _in_flight: in_flight }
     }
 
-    pub(super) fn is_journaled(&self) -> bool {
-        self.entry.is_some()
-    }
-
     fn finish(self) -> (Change, Vec<ViewChange>) {
         let change = match (self.work, self.entry, self.rows) {
+            (Work::Lose(_), ..) => Change::Lose,
             (Work::Fill(_), ..) => Change::ViewFilled,
             (Work::Chain(ChainEvent::Apply(block)), _, Some(rows)) => {
                 Change::Apply(block.header.clone(), rows)
@@ -79,7 +76,7 @@ impl Publisher {
         (epoch, work)
     }
 
-    pub(super) fn rows_built(&self, epoch: Epoch, rows: BlockRows) {
+    pub(super) fn rows_built(&self, epoch: Epoch, rows: Arc<BlockRows>) {
         self.with_step(epoch, |step| step.rows = Some(rows));
     }
 

@@ -62,6 +62,10 @@ impl Deliveries {
                         connection.flush();
                     }
                 }
+                Routed::Flush(id, receipt) => {
+                    self.connections.entry(id).and_modify(Connection::flush);
+                    _ = receipt.try_send(());
+                }
                 Routed::Disconnect(id) => _ = self.connections.remove(&id),
             }
         }

@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use metrics::{Counter, counter, gauge};
 use slotflow_chain::ChainEvent;
-use slotflow_operators::live::{Feeds, Payload};
+use slotflow_operators::live::{Feeds, Payload, Post, Recent};
+use tokio::sync::watch;
 
-use super::{Change, ConnectionId, Input, Outgoing, Outlet, Subscription};
+use super::{Change, ConnectionId, Input, Outgoing, Outlet, Receipt, Subscription};
 
 /// What `Match` hands to `Deliver`.
 #[derive(Clone)]
 pub(super) enum Routed {
     Connect(ConnectionId, Arc<dyn Outlet>),
     Send(ConnectionId, Outgoing),
+    Flush(ConnectionId, Receipt),
     Disconnect(ConnectionId),
 }
 
@@ -25,10 +27,20 @@ struct SourceCounters {
 pub(super) struct Matcher {
     feeds: Feeds<(ConnectionId, Subscription)>,
     sources: Vec<SourceCounters>,
+    recent: Recent,
+    tip: watch::Sender<Arc<Recent>>,
+}
+
+fn post_to(routed: &mut Vec<Routed>) -> impl Post<(ConnectionId, Subscription)> {
+    |(connection, subscription): (ConnectionId, Subscription), payload: &Payload, cause: u64| {
+        let outgoing =
+            Outgoing { subscription: Some(subscription), payload: payload.clone(), cause };
+        routed.push(Routed::Send(connection, outgoing));
+    }
 }
 
 impl Matcher {
-    pub(super) fn new(sources: Vec<String>) -> Self {
+    pub(super) fn new(sources: Vec<String>, tip: watch::Sender<Arc<Recent>>) -> Self {
         // Registered now, so that they show as zero before anything has happened.
         counter!("spray_unparsed_transaction_errors_total").increment(0);
         for name in
@@ -41,7 +53,8 @@ impl Matcher {
             blocks: counter!("spray_blocks_published_total", "source" => source.clone()),
             malformed: counter!("spray_mapping_errors_total", "source" => source),
         };
-        Self { feeds: Feeds::default(), sources: sources.into_iter().map(counters).collect() }
+        let sources = sources.into_iter().map(counters).collect();
+        Self { feeds: Feeds::default(), sources, recent: Recent::default(), tip }
     }
 
     pub(super) fn take(&mut self, input: Input, routed: &mut Vec<Routed>) {
@@ -64,19 +77,21 @@ impl Matcher {
                 let reply = reply.map(|payload| Outgoing { subscription: None, payload, cause: 0 });
                 routed.extend(reply.map(|reply| Routed::Send(connection, reply)));
             }
+            Input::Flush(connection, receipt) => routed.push(Routed::Flush(connection, receipt)),
+            Input::Join { key, query, joint, receipt } => {
+                if self.feeds.join(key.1.feed, key, query, &joint, &mut post_to(routed)) {
+                    gauge!("spray_active_subscriptions").set(self.feeds.subscriptions() as f64);
+                    _ = receipt.try_send(());
+                }
+            }
             Input::Stop => {}
         }
     }
 
     fn events(&mut self, events: Vec<ChainEvent>, routed: &mut Vec<Routed>) {
-        let mut post = |(connection, subscription): (ConnectionId, Subscription),
-                        payload: &Payload,
-                        cause: u64| {
-            let outgoing =
-                Outgoing { subscription: Some(subscription), payload: payload.clone(), cause };
-            routed.push(Routed::Send(connection, outgoing));
-        };
+        let (mut post, mut has_moved) = (post_to(routed), false);
         for event in events {
+            has_moved |= self.recent.event(&event);
             match (self.feeds.event(&event, &mut post), event) {
                 (Ok(()), ChainEvent::Seen { source, .. }) => {
                     self.sources[source].transactions.increment(1)
@@ -95,5 +110,8 @@ impl Matcher {
             }
         }
         self.feeds.settle(&mut post);
+        if has_moved {
+            self.tip.send_replace(Arc::new(self.recent.clone()));
+        }
     }
 }

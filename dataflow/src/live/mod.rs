@@ -16,13 +16,13 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use slotflow_chain::ChainEvent;
-use slotflow_operators::live::{Feed, Payload, Query};
+use slotflow_operators::live::{Feed, Joint, Payload, Query, Recent};
 use timely::communication::Allocator;
 use timely::dataflow::InputHandleVec;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::generic::Operator;
 use timely::worker::Worker;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use self::delivery::Deliveries;
 use self::matching::Matcher;
@@ -71,24 +71,31 @@ enum Input {
     Chain(Vec<ChainEvent>),
     Connect(ConnectionId, Arc<dyn Outlet>),
     Request { connection: ConnectionId, changes: Vec<Change>, reply: Option<Payload> },
+    Flush(ConnectionId, Receipt),
+    Join { key: (ConnectionId, Subscription), query: Arc<Query>, joint: Joint, receipt: Receipt },
     Disconnect(ConnectionId),
     Stop,
 }
+
+/// Told when an input has been carried out, and dropped if it was not. Timely's data must be `Clone`.
+type Receipt = mpsc::Sender<()>;
 
 /// A handle on the live graph.
 #[derive(Clone)]
 pub struct Live {
     inputs: mpsc::Sender<Input>,
     connections: Arc<AtomicU64>,
+    recent: watch::Receiver<Arc<Recent>>,
 }
 
 impl Live {
     /// Starts the graph. `sources` are the names that label its metrics.
     pub fn start(sources: Vec<String>) -> std::io::Result<Self> {
         let (inputs, queue) = mpsc::channel(QUEUED_INPUTS);
-        let matcher = Matcher::new(sources);
+        let (tip, recent) = watch::channel(Arc::default());
+        let matcher = Matcher::new(sources, tip);
         thread::Builder::new().name("live".into()).spawn(move || run(matcher, queue))?;
-        Ok(Self { inputs, connections: Arc::default() })
+        Ok(Self { inputs, connections: Arc::default(), recent })
     }
 
     /// Takes events of the chain.
@@ -111,6 +118,34 @@ impl Live {
         reply: Option<Payload>,
     ) {
         self.send(Input::Request { connection, changes, reply }).await;
+    }
+
+    /// The tip of the chain, as the graph has it.
+    pub fn recent(&self) -> watch::Receiver<Arc<Recent>> {
+        self.recent.clone()
+    }
+
+    /// Waits until the connection's outlet has all that was asked for before.
+    pub async fn flush(&self, connection: ConnectionId) {
+        self.ask(|receipt| Input::Flush(connection, receipt)).await;
+    }
+
+    /// Takes over a stream from its replay, unless the feed has moved on. Returns whether it did.
+    pub async fn join(
+        &self,
+        connection: ConnectionId,
+        subscription: Subscription,
+        query: Arc<Query>,
+        joint: Joint,
+    ) -> bool {
+        self.ask(|receipt| Input::Join { key: (connection, subscription), query, joint, receipt })
+            .await
+    }
+
+    async fn ask(&self, input: impl FnOnce(Receipt) -> Input) -> bool {
+        let (receipt, mut answer) = mpsc::channel(1);
+        self.send(input(receipt)).await;
+        answer.recv().await.is_some()
     }
 
     /// Removes a connection, whose subscriptions must have been ended.

@@ -7,6 +7,7 @@ use slotflow_chain::transaction::Malformed;
 use slotflow_chain::{ChainEvent, Commitment};
 
 use super::query::Query;
+use super::replay::Joint;
 use super::router::{Post, Router};
 use super::stream::Stream;
 
@@ -38,6 +39,18 @@ impl<K: Copy + Eq + Hash> Feeds<K> {
             Feed::Spray => self.spray.subscribe(key, query),
             Feed::Stream(commitment) => self.streams[commitment as usize].subscribe(key, query),
         }
+    }
+
+    /// Takes over a stream from its replay, unless the feed has moved on. Returns whether it did.
+    pub fn join(
+        &mut self,
+        feed: Feed,
+        key: K,
+        query: Arc<Query>,
+        joint: &Joint,
+        post: &mut impl Post<K>,
+    ) -> bool {
+        matches!(feed, Feed::Stream(level) if self.streams[level as usize].join(key, query, joint, post))
     }
 
     /// Ends a subscription, if there is one.

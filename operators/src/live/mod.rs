@@ -10,11 +10,16 @@ mod filter;
 mod index;
 mod json;
 mod query;
+mod recent;
 mod render;
+mod replay;
 mod router;
 mod select;
 mod stream;
 
+pub use cursor::Cursor;
 pub use feeds::{Feed, Feeds};
 pub use query::{MAX_REQUESTS, Query, QueryError};
+pub use recent::Recent;
+pub use replay::{Joint, OffChain, Replay, Start};
 pub use router::{Payload, Post};

@@ -64,6 +64,8 @@ pub(super) struct Router<K> {
     json: Json,
     candidates: Vec<usize>,
     rendered: HashMap<(Fields, Selection), Payload>,
+    /// The finalized slot that cursors name, if what is sent above it is only processed.
+    pub(super) base: Option<Slot>,
 }
 
 impl<K> Default for Router<K> {
@@ -78,11 +80,17 @@ impl<K> Default for Router<K> {
             json: Json::default(),
             candidates: Vec::new(),
             rendered: HashMap::default(),
+            base: None,
         }
     }
 }
 
 impl<K: Copy + Eq + Hash> Router<K> {
+    /// One without subscriptions that writes the same cursors.
+    pub(super) fn sibling(&self) -> Self {
+        Self { base: self.base, ..Self::default() }
+    }
+
     /// Starts a subscription under a key that is not in use.
     pub(super) fn subscribe(&mut self, key: K, query: Arc<Query>) {
         let id = *self.by_query.entry(query.clone()).or_insert_with(|| {
@@ -148,8 +156,9 @@ impl<K: Copy + Eq + Hash> Router<K> {
                     let wants_any = |&id: &usize| self.groups[id].query.transaction_requests() > 0;
                     self.candidates = (0..self.groups.len()).filter(wants_any).collect();
                 }
-                let payload =
-                    self.json.payload(stamp, |json| render::malformed(json, slot, raw, why));
+                let payload = self
+                    .json
+                    .payload(stamp, self.base, |json| render::malformed(json, slot, raw, why));
                 for &id in distinct(&mut self.candidates) {
                     self.groups[id].send_match(slot, raw.index, &payload, post);
                 }
@@ -174,7 +183,7 @@ impl<K: Copy + Eq + Hash> Router<K> {
             let Some(selection) = Selection::new(&group.query, &mut subject) else { continue };
             let entry = self.rendered.entry((group.query.fields, selection));
             let payload = entry.or_insert_with_key(|(fields, selection)| {
-                self.json.payload(stamp, |json| {
+                self.json.payload(stamp, self.base, |json| {
                     render::transaction(json, slot, index, &mut subject, fields, selection);
                 })
             });
@@ -207,7 +216,7 @@ impl<K: Copy + Eq + Hash> Router<K> {
             }
             let entry = rendered.entry((query.fields.block, query.fields.reward, rewards));
             let payload = entry.or_insert_with_key(|(fields, reward_fields, rewards)| {
-                self.json.payload(stamp, |json| {
+                self.json.payload(stamp, self.base, |json| {
                     render::block(json, header, *fields, *reward_fields, rewards)
                 })
             });
@@ -226,8 +235,9 @@ impl<K: Copy + Eq + Hash> Router<K> {
         stamp: Stamp<'_>,
         post: &mut impl Post<K>,
     ) {
-        let payload =
-            self.json.payload(Some(stamp), |json| render::announcement(json, kind, slots));
+        let payload = self
+            .json
+            .payload(Some(stamp), self.base, |json| render::announcement(json, kind, slots));
         for subscriber in self.groups.iter().flat_map(|group| &group.subscribers) {
             post(subscriber.key, &payload, cause(stamp.position.slot, u32::MAX));
         }
@@ -236,10 +246,15 @@ impl<K: Copy + Eq + Hash> Router<K> {
 
 impl Json {
     /// `write` leaves the object open.
-    fn payload(&mut self, stamp: Option<Stamp<'_>>, write: impl FnOnce(&mut Self)) -> Payload {
+    fn payload(
+        &mut self,
+        stamp: Option<Stamp<'_>>,
+        base: Option<Slot>,
+        write: impl FnOnce(&mut Self),
+    ) -> Payload {
         self.0.clear();
         write(self);
-        stamp.inspect(|stamp| stamp.write(self));
+        stamp.inspect(|stamp| stamp.write(base, self));
         self.raw("}").0[..].into()
     }
 }

@@ -14,6 +14,7 @@ use slotflow_chain::{Block, ChainEvent, Commitment, RawTransaction, Slot, Transa
 
 use super::cursor::{Position, Progress, Stamp};
 use super::query::Query;
+use super::replay::Joint;
 use super::router::{Post, Router};
 
 /// Past this many open slots the highest is not guessed at. It is still sent when it is applied.
@@ -28,6 +29,8 @@ pub(super) struct Stream<K> {
     head: Option<Position>,
     /// Subscribers hold more than that, and have not been told yet.
     owes_rollback: bool,
+    /// The last slot that they were told is finalized.
+    finalized: Option<Slot>,
     open: BTreeMap<Slot, Vec<RawTransaction>>,
     /// The open slot of which everything has been sent, and the position that it was sent at.
     guess: Option<(Slot, Position)>,
@@ -42,6 +45,7 @@ impl<K: Copy + Eq + Hash> Stream<K> {
             joining: Vec::new(),
             head: None,
             owes_rollback: false,
+            finalized: None,
             open,
             guess: None,
         }
@@ -52,6 +56,34 @@ impl<K: Copy + Eq + Hash> Stream<K> {
             Some(_) => self.joining.push((key, query)),
             None => self.router.subscribe(key, query),
         }
+    }
+
+    /// Takes over a subscriber that holds just what the others do. Returns whether it did.
+    pub(super) fn join(
+        &mut self,
+        key: K,
+        query: Arc<Query>,
+        joint: &Joint,
+        post: &mut impl Post<K>,
+    ) -> bool {
+        let is_at = |head: &Position| head.slot == joint.head.slot && head.hash == joint.head.hash;
+        if !self.head.as_ref().is_some_and(is_at) || self.finalized != joint.finalized {
+            return false;
+        }
+        if let Some((slot, position)) = &self.guess {
+            let mut alone = self.router.sibling();
+            alone.subscribe(key, query.clone());
+            for transaction in &self.open[slot] {
+                _ = alone.transaction(
+                    *slot,
+                    transaction,
+                    Some(Stamp::at(position, Progress::Open)),
+                    post,
+                );
+            }
+        }
+        self.router.subscribe(key, query);
+        true
     }
 
     pub(super) fn unsubscribe(&mut self, key: K) {
@@ -80,6 +112,8 @@ impl<K: Copy + Eq + Hash> Stream<K> {
         }
         if let ChainEvent::Finalize(block) = event {
             self.pay_rollback(post);
+            self.finalized = Some(block.slot());
+            self.router.base = self.router.base.and(self.finalized);
             let head = self
                 .head
                 .as_ref()
@@ -98,10 +132,7 @@ impl<K: Copy + Eq + Hash> Stream<K> {
         if self.guess.is_none()
             && let Some((&slot, transactions)) = self.open.first_key_value()
         {
-            let position = self
-                .head
-                .clone()
-                .unwrap_or(Position { slot: slot.saturating_sub(1), hash: "".into() });
+            let position = self.head.clone().unwrap_or(Position::unknown(slot.saturating_sub(1)));
             for transaction in transactions {
                 _ = self.router.transaction(
                     slot,
@@ -133,6 +164,11 @@ impl<K: Copy + Eq + Hash> Stream<K> {
 
     fn block(&mut self, block: &Block, post: &mut impl Post<K>) {
         let header = &block.header;
+        if self.commitment == Commitment::Processed {
+            self.router.base = Some(
+                self.router.base.map_or(header.parent_slot, |base| base.min(header.parent_slot)),
+            );
+        }
         let is_below_gap = |head: &&Position| head.slot < header.parent_slot;
         let mut already_sent = None;
         if let Some((slot, _)) = self.guess {
@@ -151,7 +187,7 @@ impl<K: Copy + Eq + Hash> Stream<K> {
 
         send_block(&mut self.router, block, already_sent.as_deref(), post);
         if !self.joining.is_empty() {
-            let mut newcomers = Router::default();
+            let mut newcomers = self.router.sibling();
             self.joining.iter().for_each(|(key, query)| newcomers.subscribe(*key, query.clone()));
             send_block(&mut newcomers, block, None, post);
         }
@@ -209,7 +245,7 @@ fn is_same_execution(a: &[u8], b: &[u8]) -> bool {
         && a.token_balances.iter().zip(&b.token_balances).all(amounts)
 }
 
-fn send_block<K: Copy + Eq + Hash>(
+pub(super) fn send_block<K: Copy + Eq + Hash>(
     router: &mut Router<K>,
     block: &Block,
     already_sent: Option<&[bool]>,

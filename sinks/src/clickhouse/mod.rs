@@ -1,16 +1,19 @@
 //! History in ClickHouse.
 //!
-//! ClickHouse has no transaction across tables, so every row carries the random id of the attempt
-//! that wrote it, and an attempt counts only once a numbered row in `commits` names it. The public
+//! ClickHouse has no transaction across tables, so every row carries the id of the attempt that
+//! wrote it, and an attempt counts only once a numbered row in `commits` accepts it. The public
 //! table names are views over those attempts. A failed attempt is never resumed or cleaned up: the
 //! next one has a new id. The first row for a number wins, and a deduplication token makes the
 //! server drop later ones, so a commit whose outcome is unknown cannot land beside its retry.
 
+mod deletion;
 mod reader;
+mod record;
 mod schema;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use arrow::array::{RecordBatch, UInt64Array};
 use arrow::datatypes::{DataType, Field, Schema};
@@ -18,15 +21,24 @@ use arrow::error::ArrowError;
 use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use clickhouse::Client;
-use slotflow_chain::Coverage;
+use serde::{Deserialize, Serialize};
 use slotflow_chain::tables::Table;
+use slotflow_chain::{Coverage, Slot, describe};
+use tokio::task::block_in_place;
+use tokio::time::timeout;
 
-pub use self::reader::Reader;
+pub use self::reader::{Budget, Reader};
+use self::record::{Record, Row, fresh_attempt};
 use self::schema::{ATTEMPT, COMMITS, MARK};
-use crate::{Batch, Committed, Contents, FORMAT};
+use crate::store::Blocks;
+use crate::{Batch, Committed, Contents, DiskError, FORMAT, durable};
 
-const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a start waits for ClickHouse when it could go on without.
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
+/// A copy of the latest commit, beside the journal, to start from while ClickHouse is away.
+const NOTE: &str = "clickhouse.json";
 
 /// How to reach ClickHouse.
 #[derive(Clone)]
@@ -64,38 +76,86 @@ pub enum ClickHouseError {
     Newer { table: String, format: u32 },
     #[error("ClickHouse dropped commit {0}: it has seen that number before, and its row is gone")]
     Dropped(u64),
+    #[error("ClickHouse has lost commits that it had: restart slotflow, which will list the gap")]
+    WentBack,
+    #[error("there is no store in the ClickHouse database {0}")]
+    NoStore(String),
+    #[error(transparent)]
+    Disk(#[from] DiskError),
 }
 
-#[derive(clickhouse::Row, serde::Deserialize)]
-struct Commit {
-    number: u64,
-    json: String,
+impl ClickHouseError {
+    /// The number of the exception, if the server raised one.
+    pub fn code(&self) -> Option<u32> {
+        let Self::Request(clickhouse::error::Error::BadResponse(text)) = self else { return None };
+        text.split_once("Code: ")?.1.split('.').next()?.trim().parse().ok()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    database: String,
+    record: Record,
 }
 
 /// See the module's documentation.
-#[derive(Debug)]
 pub struct ClickHouseStore {
-    reader: Reader,
-    coverage: Coverage,
+    client: Client,
+    database: String,
+    /// Where the note is kept.
+    note: Option<PathBuf>,
+    /// The latest commit that this process has read.
+    record: Record,
+    /// The id for the next attempt, if the one before it is known to have committed.
+    next_attempt: Option<u64>,
+    /// Whether the tables have been found, or made, since the start.
+    is_prepared: bool,
+    maintained: Option<Instant>,
+    pin: Arc<()>,
+    /// The pins of earlier readers, each with the lowest slot that they see.
+    pins: Vec<(Weak<()>, Slot)>,
 }
 
 impl ClickHouseStore {
-    /// Connects, and creates whatever is missing.
-    pub async fn open(settings: Settings) -> Result<Self, ClickHouseError> {
-        let mut store = Self::new(settings)?;
-        let open = async {
-            for statement in store.missing().await? {
-                store.reader.client.query_raw(&statement).execute().await?;
+    /// Connects, and creates whatever is missing. A store that was opened from `folder` before also
+    /// opens while ClickHouse cannot be reached.
+    pub async fn open(settings: Settings, folder: &Path) -> Result<Self, ClickHouseError> {
+        let path = folder.join(NOTE);
+        let note =
+            durable::read_json::<Note>(&path)?.filter(|note| note.database == settings.database);
+        let mut store = Self { note: Some(path), ..Self::new(settings)? };
+        let patience = if note.is_some() { BRIEF_TIMEOUT } else { OPEN_TIMEOUT };
+        match (
+            timeout(patience, store.catch_up()).await.unwrap_or_else(|late| Err(late.into())),
+            note,
+        ) {
+            (Ok(_), _) => {}
+            (
+                Err(error @ (ClickHouseError::Request(_) | ClickHouseError::Timeout(_))),
+                Some(note),
+            ) if error.code().is_none() => {
+                tracing::warn!("starting without ClickHouse: {}", describe(&error));
+                (store.record, store.is_prepared) = (note.record, false);
             }
-            store.catch_up().await
-        };
-        tokio::time::timeout(OPEN_TIMEOUT, open).await??;
+            (Err(error), _) => return Err(error),
+        }
         Ok(store)
     }
 
     /// Sees whether the store could be opened, and changes nothing.
     pub async fn check(settings: Settings) -> Result<(), ClickHouseError> {
-        tokio::time::timeout(OPEN_TIMEOUT, Self::new(settings)?.missing()).await?.map(drop)
+        timeout(OPEN_TIMEOUT, Self::new(settings)?.missing()).await?.map(drop)
+    }
+
+    /// The store as it is now. It changes nothing.
+    pub async fn inspect(settings: Settings) -> Result<Committed, ClickHouseError> {
+        let mut store = Self::new(settings)?;
+        if !timeout(OPEN_TIMEOUT, store.missing()).await??.is_empty() {
+            return Err(ClickHouseError::NoStore(store.database));
+        }
+        store.is_prepared = true;
+        timeout(OPEN_TIMEOUT, store.catch_up()).await??;
+        Ok(store.committed())
     }
 
     fn new(settings: Settings) -> Result<Self, ClickHouseError> {
@@ -110,42 +170,75 @@ impl ClickHouseStore {
         }
         // An asynchronous insert could be reordered against the commit that names it.
         let mut client = Client::default().with_url(url).with_setting("async_insert", "0");
+        // Arrow has its own compression.
+        client = client.with_compression(clickhouse::Compression::None).with_validation(false);
+        client = client.with_setting("use_query_cache", "0");
         client = user.into_iter().fold(client, Client::with_user);
         client = password.into_iter().fold(client, Client::with_password);
-        Ok(Self { reader: Reader { client, database, commits: 0 }, coverage: Coverage::default() })
+        Ok(Self {
+            client,
+            database,
+            note: None,
+            record: Record::default(),
+            next_attempt: None,
+            is_prepared: false,
+            maintained: None,
+            pin: Arc::default(),
+            pins: Vec::new(),
+        })
+    }
+
+    fn reader(&self) -> Reader {
+        let (client, database) = (self.client.clone(), self.database.clone());
+        Reader { client, database, condition: self.record.condition(), _pin: self.pin.clone() }
     }
 
     pub(crate) fn committed(&self) -> Committed {
-        let contents = Contents::ClickHouse(Arc::new(self.reader.clone()));
-        Committed { commits: self.reader.commits, coverage: self.coverage.clone(), contents }
+        let contents = Contents::ClickHouse(Arc::new(self.reader()));
+        Committed { commits: self.record.number, coverage: self.record.coverage.clone(), contents }
     }
 
     pub(crate) async fn commit(&mut self, batch: &Batch) -> Result<(), ClickHouseError> {
-        tokio::time::timeout(COMMIT_TIMEOUT, self.attempt(batch)).await?
+        let commit = async {
+            // An earlier attempt that seemed to fail may have landed, and then the batch is stale.
+            if self.catch_up().await? {
+                return Ok(());
+            }
+            let mut coverage = self.record.coverage.clone();
+            coverage.merge(&batch.coverage());
+            self.attempt(coverage, batch.blocks()).await
+        };
+        timeout(COMMIT_TIMEOUT, commit).await?
     }
 
-    async fn attempt(&mut self, batch: &Batch) -> Result<(), ClickHouseError> {
-        // An earlier attempt that seemed to fail may have landed, and then the batch is stale.
-        if self.catch_up().await? {
-            return Ok(());
+    /// Inserts the blocks, and then the commit after the latest that this process has read.
+    async fn attempt(
+        &mut self,
+        coverage: Coverage,
+        blocks: &Blocks,
+    ) -> Result<(), ClickHouseError> {
+        let attempt = self.next_attempt.take().unwrap_or_else(fresh_attempt);
+        let inserts = Table::ALL.map(|table| self.insert(table, blocks, attempt));
+        futures::future::try_join_all(inserts).await?;
+
+        let record = self.record.next(attempt, coverage);
+        let insert =
+            self.client.insert_unescaped::<Row>(&format!("`{}`.{COMMITS}", self.database)).await?;
+        let mut insert = insert
+            .with_setting("insert_deduplicate", "1")
+            .with_setting("insert_deduplication_token", record.number.to_string());
+        insert.write(&record.to_row()?).await?;
+        insert.end().await?;
+        if !self.catch_up().await? {
+            return Err(ClickHouseError::Dropped(record.number));
         }
-        let (attempt, number): (u64, u64) = (rand::random(), self.reader.commits + 1);
-        for table in Table::ALL {
-            self.insert(table, batch, attempt).await?;
-        }
-        let Reader { client, database, .. } = &self.reader;
-        let coverage = serde_json::to_string(&batch.coverage())?;
-        let insert = format!(
-            "INSERT INTO `{database}`.{COMMITS} (number, {ATTEMPT}, coverage) VALUES ({number}, {attempt}, ?)"
-        );
-        let insert = client.query(&insert).bind(coverage).with_setting("insert_deduplicate", "1");
-        insert.with_setting("insert_deduplication_token", number.to_string()).execute().await?;
-        if self.catch_up().await? { Ok(()) } else { Err(ClickHouseError::Dropped(number)) }
+        self.next_attempt = (self.record.attempt == attempt).then_some(attempt + 1);
+        Ok(())
     }
 
     /// The statements that create what the store lacks.
     async fn missing(&self) -> Result<Vec<String>, ClickHouseError> {
-        let Reader { client, database, .. } = &self.reader;
+        let Self { client, database, .. } = self;
         let tables = client.query("SELECT name, comment FROM system.tables WHERE database = ?");
         let existing: Vec<(String, String)> = tables.bind(database).fetch_all().await?;
         let mut missing = Vec::new();
@@ -163,52 +256,65 @@ impl ClickHouseStore {
         Ok(existing.is_empty().then_some(create_database).into_iter().chain(missing).collect())
     }
 
-    /// Reads the commits that are new to this process, and says whether there were any.
+    /// Reads the latest commit, and says whether it is new to this process.
     async fn catch_up(&mut self) -> Result<bool, ClickHouseError> {
-        let Reader { client, database, commits } = &mut self.reader;
-        let newer = format!(
-            "SELECT number, argMin(coverage, (committed_at, {ATTEMPT})) AS json FROM `{database}`.{COMMITS} \
-             WHERE number > {commits} GROUP BY number ORDER BY number"
-        );
-        let newer: Vec<Commit> = client.query_raw(&newer).fetch_all().await?;
-        let any = !newer.is_empty();
-        for Commit { number, json } in newer {
-            self.coverage.merge(&serde_json::from_str(&json)?);
-            *commits = number;
+        if !self.is_prepared {
+            for statement in self.missing().await? {
+                self.client.query_raw(&statement).execute().await?;
+            }
         }
-        Ok(any)
+        let latest = format!("SELECT ?fields {}", schema::from_latest(&self.database));
+        let latest = self.client.query(&latest).fetch_optional().await?;
+        let record = latest.map(Record::from_row).transpose()?.unwrap_or_default();
+        if record.number < self.record.number {
+            return Err(ClickHouseError::WentBack);
+        }
+        let is_new = record.number > self.record.number;
+        if let Some(path) = self.note.as_ref().filter(|_| is_new || !self.is_prepared) {
+            let note = Note { database: self.database.clone(), record: record.clone() };
+            block_in_place(|| durable::write_json(path, &note))?;
+        }
+        self.repin(record.coverage.kept_from());
+        (self.record, self.is_prepared) = (record, true);
+        Ok(is_new)
     }
 
     async fn insert(
         &self,
         table: Table,
-        batch: &Batch,
+        blocks: &Blocks,
         attempt: u64,
     ) -> Result<(), ClickHouseError> {
-        let Reader { client, database, .. } = &self.reader;
+        if crate::store::rows(blocks, table).next().is_none() {
+            return Ok(());
+        }
         let mut fields = table.schema().fields().to_vec();
         fields.push(Field::new(ATTEMPT, DataType::UInt64, false).into());
         let schema = Arc::new(Schema::new(fields));
-        let body = tokio::task::block_in_place(|| {
-            let options = IpcWriteOptions::default()
-                .try_with_compression(Some(CompressionType::LZ4_FRAME))?;
-            let mut writer = StreamWriter::try_new_with_options(Vec::new(), &schema, options)?;
-            for (_, rows) in batch.rows(table) {
-                let mut columns = rows.columns().to_vec();
-                columns.push(Arc::new(UInt64Array::from_value(attempt, rows.num_rows())));
-                writer.write(&RecordBatch::try_new(schema.clone(), columns)?)?;
-            }
-            writer.into_inner()
-        })?;
-        let statement = format!(
-            "INSERT INTO `{database}`.{} FORMAT ArrowStream",
-            schema::attempts_table(table)
-        );
+        let stamped = crate::store::rows(blocks, table).map(|rows| {
+            let mut columns = rows.columns().to_vec();
+            columns.push(Arc::new(UInt64Array::from_value(attempt, rows.num_rows())));
+            RecordBatch::try_new(schema.clone(), columns)
+        });
+        let body = block_in_place(|| arrow_stream(&schema, stamped))?;
+        let (database, table) = (&self.database, schema::attempts_table(table));
         // Files from across the years can put a batch in more than the default 100 partitions.
-        let mut insert = client
-            .insert_formatted_with(statement)
+        let mut insert = self
+            .client
+            .insert_formatted_with(format!("INSERT INTO `{database}`.{table} FORMAT ArrowStream"))
             .with_setting("max_partitions_per_insert_block", "0");
         insert.send(body.into()).await?;
         Ok(insert.end().await?)
     }
+}
+
+fn arrow_stream(
+    schema: &Schema,
+    mut batches: impl Iterator<Item = Result<RecordBatch, ArrowError>>,
+) -> Result<Vec<u8>, ArrowError> {
+    let options =
+        IpcWriteOptions::default().try_with_compression(Some(CompressionType::LZ4_FRAME))?;
+    let mut writer = StreamWriter::try_new_with_options(Vec::new(), schema, options)?;
+    batches.try_for_each(|batch| writer.write(&batch?))?;
+    writer.into_inner()
 }

@@ -1,66 +1,121 @@
-//! Reads the rows of one commit of the ClickHouse store, as Arrow.
+//! Queries one commit of the ClickHouse store, for Arrow.
 
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::buffer::Buffer;
-use arrow::compute::cast;
-use arrow::datatypes::SchemaRef;
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{Field, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamDecoder;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use clickhouse::Client;
 use futures::stream::{self, Stream};
-use slotflow_chain::Slot;
+use itertools::Itertools;
 use slotflow_chain::tables::Table;
 
-use super::ClickHouseError;
-use super::schema::{self, ATTEMPT};
+use super::{ClickHouseError, arrow_stream, schema};
+
+/// Settings that the answers depend on, which a server's profile must not be left to choose.
+const SETTINGS: [(&str, &str); 17] = [
+    ("readonly", "2"),
+    ("cancel_http_readonly_queries_on_client_close", "1"),
+    ("output_format_arrow_string_as_string", "0"),
+    ("output_format_arrow_low_cardinality_as_dictionary", "0"),
+    ("max_query_size", "1073741824"),
+    ("max_ast_elements", "5000000"),
+    ("max_expanded_ast_elements", "5000000"),
+    ("session_timezone", "UTC"),
+    ("transform_null_in", "0"),
+    ("aggregate_functions_null_for_empty", "0"),
+    ("empty_result_for_aggregation_by_empty_set", "0"),
+    ("read_overflow_mode", "throw"),
+    ("result_overflow_mode", "throw"),
+    ("group_by_overflow_mode", "throw"),
+    ("sort_overflow_mode", "throw"),
+    ("timeout_overflow_mode", "throw"),
+    ("use_query_cache", "0"),
+];
+
+/// What ClickHouse may spend on a query.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Budget {
+    pub time: Duration,
+    pub memory: usize,
+}
 
 /// The ClickHouse store as of one commit.
 #[derive(Clone)]
 pub struct Reader {
     pub(super) client: Client,
     pub(super) database: String,
-    pub(super) commits: u64,
+    /// Holds for the rows of this commit.
+    pub(super) condition: String,
+    /// While this is held, retention leaves those rows on disk.
+    pub(super) _pin: Arc<()>,
 }
 
 // The client's own output would show the URL and the password.
 impl fmt::Debug for Reader {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "ClickHouse database {} at commit {}", self.database, self.commits)
+        write!(formatter, "ClickHouse database {}", self.database)
     }
 }
 
 impl Reader {
-    /// The rows of `table` in `slots`, with the columns of `columns`, in no order.
-    pub fn scan(
-        &self,
-        table: Table,
+    /// `FROM … WHERE …` for the rows of `table`. More conditions can follow, after `AND`.
+    pub fn from(&self, table: Table) -> String {
+        let Self { database, condition, .. } = self;
+        format!("FROM `{database}`.{} WHERE ({condition})", schema::attempts_table(table))
+    }
+
+    /// A table expression that holds these rows, which are columns of the tables.
+    pub fn literal(columns: &SchemaRef, rows: &[RecordBatch]) -> Result<String, ArrowError> {
+        let declare =
+            |field: &Arc<Field>| format!("`{}` {}", field.name(), schema::column_type(field));
+        let structure = columns.fields().iter().map(declare).join(", ").replace('\'', "\\'");
+        let data = BASE64_STANDARD.encode(arrow_stream(columns, rows.iter().cloned().map(Ok))?);
+        Ok(format!("format(ArrowStream, '{structure}', base64Decode('{data}'))"))
+    }
+
+    /// Runs a query whose first columns are `columns`. Dropping the stream cancels it.
+    pub fn select(
+        self: Arc<Self>,
+        sql: &str,
         columns: SchemaRef,
-        slots: &RangeInclusive<Slot>,
+        budget: Option<Budget>,
     ) -> Result<impl Stream<Item = Result<RecordBatch, ClickHouseError>> + use<>, ClickHouseError>
     {
-        let Self { client, database, commits } = self;
-        // A constant at the end keeps the list from being empty when only rows are counted.
-        let names: String =
-            columns.fields().iter().map(|field| format!("`{}`, ", field.name())).collect();
-        let select = format!(
-            "SELECT {names}0 FROM `{database}`.{} WHERE slot BETWEEN {} AND {} AND {ATTEMPT} IN ({})",
-            schema::attempts_table(table),
-            slots.start(),
-            slots.end(),
-            schema::winners(database, ATTEMPT, *commits),
-        );
-        let query =
-            client.query_raw(&select).with_setting("output_format_arrow_string_as_string", "0");
-        let state = (query.fetch_bytes("ArrowStream")?, StreamDecoder::new(), Buffer::default());
-        Ok(stream::try_unfold(state, move |(mut cursor, mut decoder, mut buffer)| {
+        let mut query = self.client.query_raw(sql);
+        query = SETTINGS
+            .into_iter()
+            .fold(query, |query, (name, value)| query.with_setting(name, value));
+        if let Some(Budget { time, memory }) = budget {
+            query = query.with_setting("max_execution_time", time.as_secs().to_string());
+            query = query.with_setting("max_memory_usage", memory.to_string());
+        }
+        let state =
+            (query.fetch_bytes("ArrowStream")?, StreamDecoder::new(), Buffer::default(), self);
+        Ok(stream::try_unfold(state, move |(mut cursor, mut decoder, mut buffer, pinned)| {
             let columns = columns.clone();
             async move {
                 loop {
-                    if let Some(batch) = decoder.decode(&mut buffer)? {
-                        return Ok(Some((conform(&batch, columns)?, (cursor, decoder, buffer))));
+                    let batch = match decoder.decode(&mut buffer) {
+                        Ok(batch) => batch,
+                        // An error that comes after the first rows is text in the middle of them.
+                        Err(error) => {
+                            while cursor.next().await?.is_some() {}
+                            return Err(error.into());
+                        }
+                    };
+                    if let Some(batch) = batch {
+                        return Ok(Some((
+                            conform(&batch, columns)?,
+                            (cursor, decoder, buffer, pinned),
+                        )));
                     }
                     match cursor.next().await? {
                         Some(bytes) => buffer = bytes.into(),
@@ -73,9 +128,9 @@ impl Reader {
 }
 
 fn conform(batch: &RecordBatch, schema: SchemaRef) -> Result<RecordBatch, ArrowError> {
+    let exact = CastOptions { safe: false, ..CastOptions::default() };
     let pairs = batch.columns().iter().zip(schema.fields());
-    let columns =
-        pairs.map(|(column, field)| cast(column, field.data_type())).collect::<Result<_, _>>()?;
+    let columns = pairs.map(|(column, field)| cast_with_options(column, field.data_type(), &exact));
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    RecordBatch::try_new_with_options(schema, columns, &options)
+    RecordBatch::try_new_with_options(schema.clone(), columns.try_collect()?, &options)
 }

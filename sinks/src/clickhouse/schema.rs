@@ -1,6 +1,7 @@
 //! The ClickHouse tables, derived from the Arrow schemas.
 
 use arrow::datatypes::{DataType, Field};
+use slotflow_chain::Slot;
 use slotflow_chain::tables::Table;
 
 use crate::FORMAT;
@@ -9,19 +10,19 @@ pub(super) const COMMITS: &str = "commits";
 pub(super) const ATTEMPT: &str = "attempt";
 /// Followed by the format, this is the comment that marks a table as ours.
 pub(super) const MARK: &str = "slotflow format ";
-/// About eleven days.
-const SLOTS_PER_PARTITION: u64 = 5_000_000;
+/// An epoch, which is about a day. Retention frees disk a partition at a time.
+pub(super) const SLOTS_PER_PARTITION: Slot = 432_000;
 
 /// The table behind a public name. It also holds the rows of attempts that were never committed.
 pub(super) fn attempts_table(table: Table) -> String {
     format!("{}_attempts", table.name())
 }
 
-/// The first row for each commit number, up to the number `limit`.
-pub(super) fn winners(database: &str, column: &str, limit: u64) -> String {
+/// Follows a list of columns, to select the first row of the highest commit number.
+pub(super) fn from_latest(database: &str) -> String {
     format!(
-        "SELECT argMin({column}, (committed_at, {ATTEMPT})) FROM `{database}`.{COMMITS} \
-         WHERE number <= {limit} GROUP BY number"
+        "FROM `{database}`.{COMMITS} WHERE number = (SELECT max(number) FROM `{database}`.{COMMITS}) \
+         ORDER BY committed_at, {ATTEMPT} LIMIT 1"
     )
 }
 
@@ -31,46 +32,73 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
     let durable = "fsync_after_insert = 1, fsync_part_directory = 1";
     let commits = format!(
         "CREATE TABLE IF NOT EXISTS `{database}`.{COMMITS} (number UInt64, {ATTEMPT} UInt64, \
-         coverage String CODEC(ZSTD(1)), committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) \
-         ENGINE = MergeTree ORDER BY number \
-         SETTINGS non_replicated_deduplication_window = 10000, {durable} {comment}"
+         starts Array(UInt64), ends Array(UInt64), kept_from UInt64, coverage String CODEC(ZSTD(1)), \
+         committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) ENGINE = MergeTree ORDER BY number \
+         SETTINGS index_granularity = 64, non_replicated_deduplication_window = 10000, {durable} {comment}"
     );
     let mut objects = vec![(COMMITS.to_owned(), commits)];
     for table in Table::ALL {
         let (name, attempts, key) = (table.name(), attempts_table(table), table.key().join(", "));
         let columns: String = table.schema().fields().iter().map(|field| column(field)).collect();
+        let indexes: String = table.indexed().iter().map(|name| index(name)).collect();
         let storage = format!(
-            "CREATE TABLE IF NOT EXISTS `{database}`.{attempts} ({columns}{ATTEMPT} UInt64 CODEC(ZSTD(1))) \
+            "CREATE TABLE IF NOT EXISTS `{database}`.{attempts} ({columns}{ATTEMPT} UInt64 CODEC(LZ4), \
+             {indexes}INDEX by_time block_time TYPE minmax GRANULARITY 1) \
              ENGINE = MergeTree PARTITION BY intDiv(slot, {SLOTS_PER_PARTITION}) ORDER BY ({key}) \
              SETTINGS {durable} {comment}"
         );
+        // A table that is named directly is pinned before the subquery runs, and could lack the rows
+        // of the commit that this finds. Through `merge` it is pinned after.
         let view = format!(
-            "CREATE VIEW IF NOT EXISTS `{database}`.{name} AS (SELECT * EXCEPT ({ATTEMPT}) \
-             FROM `{database}`.{attempts} WHERE {ATTEMPT} IN ({})) {comment}",
-            winners(database, ATTEMPT, u64::MAX)
+            "CREATE VIEW IF NOT EXISTS `{database}`.{name} AS (\
+             WITH (SELECT (any(starts), arraySort(arrayConcat(any(starts), any(ends))), any(kept_from)) \
+             FROM (SELECT starts, ends, kept_from {})) AS latest \
+             SELECT * EXCEPT ({ATTEMPT}) FROM merge('{database}', '^{attempts}$') \
+             WHERE has(assumeNotNull(latest).1, roundDown({ATTEMPT}, arrayConcat([0], assumeNotNull(latest).2))) \
+             AND slot >= assumeNotNull(latest).3) {comment}",
+            from_latest(database)
         );
         objects.extend([(attempts, storage), (name.to_owned(), view)]);
     }
     objects
 }
 
+/// Few enough values that each part can list them.
+fn is_repetitive(name: &str) -> bool {
+    name.ends_with("program_id") || matches!(name, "kind" | "version" | "reward_type" | "leader")
+}
+
+pub(super) fn column_type(field: &Field) -> String {
+    let mut kind = type_name(field.data_type());
+    if field.is_nullable() {
+        kind = format!("Nullable({kind})");
+    }
+    if is_repetitive(field.name()) { format!("LowCardinality({kind})") } else { kind }
+}
+
 fn column(field: &Field) -> String {
-    let (name, kind) = (field.name(), type_name(field.data_type()));
-    let kind = match name.as_str() {
-        "program_id" => format!("LowCardinality({kind})"),
-        _ if field.is_nullable() => format!("Nullable({kind})"),
-        _ => kind,
+    let (name, kind) = (field.name().as_str(), column_type(field));
+    // Runs of one value cost next to nothing either way, and LZ4 is the quickest to read.
+    let codec = match name {
+        "slot" | "block_time" => "LZ4",
+        "tx_index" | "transaction_index" | "parent_slot" | "block_height" => "Delta, ZSTD(1)",
+        _ => "ZSTD(1)",
     };
-    format!("`{name}` {kind} CODEC(ZSTD(1)), ")
+    format!("`{name}` {kind} CODEC({codec}), ")
+}
+
+fn index(column: &str) -> String {
+    let kind = if is_repetitive(column) { "set(512)" } else { "bloom_filter(0.002)" };
+    format!("INDEX by_{column} `{column}` TYPE {kind} GRANULARITY 1, ")
 }
 
 fn type_name(data_type: &DataType) -> String {
     match data_type {
         DataType::Boolean => "Bool".into(),
-        DataType::Utf8 | DataType::Binary => "String".into(),
+        DataType::Utf8 | DataType::Utf8View | DataType::Binary => "String".into(),
         DataType::Timestamp(..) => "DateTime64(3, 'UTC')".into(),
         DataType::List(item) => format!("Array({})", type_name(item.data_type())),
-        // The two systems name their integers alike.
-        integer => integer.to_string(),
+        // The two systems name their numbers alike.
+        number => number.to_string(),
     }
 }

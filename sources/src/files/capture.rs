@@ -8,7 +8,7 @@ use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use slotflow_chain::{Block, ChainEvent, Coverage};
+use slotflow_chain::{Block, ChainEvent};
 
 use crate::geyser::{Update, UpdateError};
 use crate::sequencer::{Assume, Sequencer};
@@ -51,8 +51,7 @@ pub(super) fn read(
     reader: impl BufRead,
     take: &mut impl FnMut(Block) -> bool,
 ) -> Result<(), CaptureError> {
-    let (mut sequencer, mut events) =
-        (Sequencer::new(1, Arc::default(), Coverage::default()), Vec::new());
+    let (mut sequencer, mut events) = (Sequencer::for_recording(), Vec::new());
     let (mut has_notices, mut has_blocks, mut fault) = (false, false, None);
     let mut pass_on = |events: &mut Vec<ChainEvent>| {
         events.drain(..).all(|event| match event {

@@ -10,7 +10,7 @@ use slotflow_chain::{
 };
 
 use super::json_transaction;
-use super::protobuf::Writer;
+use slotflow_chain::protobuf::Writer;
 
 /// More slots in a row than a cluster has ever skipped.
 const LONGEST_SKIP: Slot = 100_000;
@@ -82,9 +82,11 @@ pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> 
                 kept
             }
         };
-        if !Transaction::parse(&bytes).is_ok_and(|transaction| transaction.is_vote()) {
-            transactions.push(RawTransaction { index, bytes: bytes.into() });
+        let mut info = Writer(bytes);
+        if Transaction::parse(&info.0).is_ok_and(|transaction| transaction.is_vote()) {
+            info.int(2, true);
         }
+        transactions.push(RawTransaction { index, bytes: info.0.into() });
     }
     let header = BlockHeader {
         slot,
@@ -96,11 +98,10 @@ pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> 
         transaction_count: entries.len() as u32,
         rewards: block.rewards.unwrap_or_default(),
     };
-    let votes = Some((entries.len() - transactions.len()) as u32);
     Ok(Block {
         header: Arc::new(header),
         transactions,
-        omitted: Omitted { votes, ..Omitted::default() },
+        omitted: Omitted { votes: Some(0), ..Omitted::default() },
     })
 }
 

@@ -10,8 +10,9 @@ use serde_json::value::RawValue;
 use slotflow_chain::transaction::{Failure, MAX_INSTRUCTION_DATA};
 use slotflow_chain::{Address, base58};
 
-use super::protobuf::{Call, Signed, Writer};
 use super::{parsed, wire};
+use slotflow_chain::protobuf::Writer;
+use slotflow_chain::transaction::{Call, Signed};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ConvertError {

@@ -6,7 +6,6 @@ mod capture;
 pub(crate) mod get_block;
 mod json_transaction;
 mod parsed;
-mod protobuf;
 mod wire;
 
 use std::collections::BTreeSet;
@@ -144,6 +143,7 @@ pub(crate) async fn run(paths: Vec<PathBuf>, outlet: &Outlet) -> Result<(), Stop
         }
     });
     while let Some(block) = blocks.recv().await {
+        outlet.wait_for_room().await;
         match block {
             Ok(block) => outlet.send(vec![Message::Finalized(block)]).await?,
             Err(error) => outlet.monitor.failed(&error),

@@ -1,6 +1,6 @@
 //! Solana's wire format for legacy, v0 and v1 transactions, as the base64 encoding carries it.
 
-use super::protobuf::{Call, Signed};
+use slotflow_chain::transaction::{Call, Signed};
 
 const V0: u8 = 0x80;
 const V1: u8 = 0x81;

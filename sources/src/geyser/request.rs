@@ -21,7 +21,7 @@ pub(super) fn subscription(
     let taken = proto::SubscribeRequestFilterTransactions {
         account_include: filter.accounts.iter().map(|account| base58::encode(account)).collect(),
         failed: filter.successful_only.then_some(false),
-        vote: (!filter.is_everything()).then_some(false),
+        vote: (!filter.is_everything() && !filter.keep.votes).then_some(false),
         ..Default::default()
     };
     let statuses = [(TAKEN.into(), taken.clone()), (EVERYTHING.into(), Default::default())];

@@ -67,7 +67,7 @@ fn omitted(body: &[u8]) -> Result<Message, UpdateError> {
     let bytes = proto::SubscribeUpdateTransactionInfo { signature, ..Default::default() }
         .encode_to_vec()
         .into();
-    let role = if status.is_vote { Role::Vote } else { Role::Omitted };
+    let role = if status.is_vote { Role::OmittedVote } else { Role::Omitted };
     Ok(Message::Transaction { slot, bank, transaction: RawTransaction { index, bytes }, role })
 }
 

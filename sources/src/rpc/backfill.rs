@@ -70,6 +70,7 @@ impl RpcSource {
         let (mut retry, mut retry_at) = (FIRST_RETRY, None);
         let finalized_at_start = outlet.settled_progress().await?.heads.finalized;
         loop {
+            outlet.wait_for_room().await;
             let has_reached_tip = self.has_reached_tip.load(Ordering::Relaxed);
             let progress = outlet.settled_progress().await?;
             let missing = self.missing(first, &progress);

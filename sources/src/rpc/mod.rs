@@ -10,6 +10,7 @@ mod follow;
 mod start;
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -75,6 +76,18 @@ impl RpcSource {
             settings,
             has_reached_tip: false.into(),
         })
+    }
+
+    /// Has it fetch what history lacks of these slots, and nothing else.
+    pub fn confine(&mut self, slots: RangeInclusive<Slot>) {
+        (self.settings.start, self.settings.end) =
+            (Some(Start::Slot(*slots.start())), Some(*slots.end()));
+    }
+
+    /// Whether the node says that its history goes back to `slot`.
+    pub async fn reaches(&self, slot: Slot) -> bool {
+        let oldest = Start::Slot(slot).resolve(&self.client).await;
+        oldest.is_ok_and(|(_, is_short)| !is_short)
     }
 
     pub(crate) fn secrets(&self) -> Secrets {

@@ -65,7 +65,7 @@ impl Bank {
         let index = transaction.index;
         if self.fingerprints.insert(index, fingerprint).is_none() {
             self.transactions.extend((role == Role::Content).then_some(transaction));
-            self.votes += u32::from(role == Role::Vote);
+            self.votes += u32::from(matches!(role, Role::Vote | Role::OmittedVote));
             self.end = self.end.max(u64::from(index) + 1);
         } else if self.id == 0 {
             self.repeats.insert(index, (fingerprint, transaction, role));
@@ -92,7 +92,7 @@ impl Bank {
         Some(Block {
             header,
             transactions,
-            omitted: Omitted { votes, filter: filter.clone(), already_stored: false },
+            omitted: Omitted { votes, filter: filter.clone(), already_stored: Vec::new() },
         })
     }
 

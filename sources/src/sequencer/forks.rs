@@ -10,6 +10,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use slotflow_chain::{Block, BlockHash, BlockHeader, ChainEvent, Extent, Heads, Slot, SourceId};
@@ -101,6 +102,10 @@ impl Forks {
 
     pub(super) fn want(&mut self, first: Slot, last: Option<Slot>) {
         self.extent.want(first, last);
+    }
+
+    pub(super) fn forget(&mut self, slots: RangeInclusive<Slot>) {
+        self.extent.remove(slots);
     }
 
     /// The slots that the lowest proven block above the chain is waiting for.

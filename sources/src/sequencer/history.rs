@@ -1,8 +1,9 @@
 //! Keeps out of history what it already has, and what cannot be on its chain.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use slotflow_chain::{Block, BlockHash, BlockHeader, Coverage, SourceId};
+use slotflow_chain::{Block, BlockHash, BlockHeader, Coverage, Filter, Slot, SourceId};
 
 use super::Fault;
 use super::forks::Forks;
@@ -43,12 +44,13 @@ impl History {
         true
     }
 
-    /// Leaves out of a block what history already has of it, under narrower filters.
-    pub(super) fn subtract_from(&self, mut block: Block) -> Arc<Block> {
-        for narrower in self.coverage.filters_at(block.slot()) {
-            block.transactions.retain(|transaction| !narrower.takes(transaction));
-            block.omitted.already_stored = true;
-        }
+    /// Notes in a block the narrower filters under which history already has it.
+    pub(super) fn note_stored(&self, mut block: Block) -> Arc<Block> {
+        block.omitted.already_stored = self.coverage.filters_at(block.slot()).cloned().collect();
         Arc::new(block)
+    }
+
+    pub(super) fn forget(&mut self, filter: &Filter, slots: RangeInclusive<Slot>) {
+        self.coverage.remove(Some(filter), slots);
     }
 }

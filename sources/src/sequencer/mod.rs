@@ -18,12 +18,13 @@ mod tests;
 mod trail;
 
 use std::hash::BuildHasher;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use slotflow_chain::transaction::signature_of;
-use slotflow_chain::{ChainEvent, Coverage, Filter, Heads, RawTransaction, Slot, SourceId};
+use slotflow_chain::{ChainEvent, Coverage, Filter, Heads, Keep, RawTransaction, Slot, SourceId};
 
 use self::banks::Connection;
 use self::forks::Forks;
@@ -42,6 +43,11 @@ type Fingerprint = u64;
 
 fn fingerprint(transaction: &RawTransaction) -> Fingerprint {
     FixedState::default().hash_one(signature_of(&transaction.bytes))
+}
+
+#[inline]
+fn takes(filter: &Filter, transaction: &RawTransaction, is_vote: bool) -> bool {
+    (filter.keep.votes || !is_vote) && filter.takes(transaction)
 }
 
 /// Something wrong with what a source sends.
@@ -91,6 +97,12 @@ impl Sequencer {
         }
     }
 
+    /// A sequencer for one source, which gives its blocks with all that they have.
+    pub(crate) fn for_recording() -> Self {
+        let filter = Filter { keep: Keep { votes: true, ..Keep::default() }, ..Filter::default() };
+        Self::new(1, filter.into(), Coverage::default())
+    }
+
     /// Takes one message, and appends the events that follow from it.
     pub fn push(&mut self, source: SourceId, message: Message, events: &mut Vec<ChainEvent>) {
         let now = self.now;
@@ -121,17 +133,26 @@ impl Sequencer {
                 if self.history.refuses(source, &block.header, &self.forks, &mut self.faults) {
                     return;
                 }
-                block.transactions.retain(|transaction| self.filter.takes(transaction));
+                block.transactions.retain(|transaction| {
+                    let is_vote = transaction.is_marked_vote();
+                    let is_taken = takes(&self.filter, transaction, is_vote);
+                    let votes = block.omitted.votes.iter_mut();
+                    votes.for_each(|votes| *votes += u32::from(is_vote && !is_taken));
+                    is_taken
+                });
                 block.omitted.filter = self.filter.clone();
                 self.gate.whole_block(arrival(block.slot(), 0), &block, events);
-                self.forks.finalized_block(source, self.history.subtract_from(block), now);
+                self.forks.finalized_block(source, self.history.note_stored(block), now);
                 return self.settle(events);
             }
             Message::Transaction { slot, bank, transaction, mut role } => {
                 // A provider may ignore the filter, and history must hold just what it says it does.
-                if role == Role::Content && !self.filter.takes(&transaction) {
-                    role = Role::Omitted;
-                }
+                let takes = |is_vote: bool| takes(&self.filter, &transaction, is_vote);
+                role = match role {
+                    Role::Content if !takes(false) => Role::Omitted,
+                    Role::Vote if takes(true) => Role::Content,
+                    role => role,
+                };
                 let (index, fingerprint) = (transaction.index, fingerprint(&transaction));
                 if let Some(suspect) = connection.contradicted(slot, index, fingerprint) {
                     self.forks.withdraw(source, suspect);
@@ -190,7 +211,7 @@ impl Sequencer {
             }
             self.forks.learn(
                 &header,
-                whole.map(|block| (source, self.history.subtract_from(block))),
+                whole.map(|block| (source, self.history.note_stored(block))),
                 notice,
                 now,
             );
@@ -207,6 +228,12 @@ impl Sequencer {
             connection.prune(|slot| self.forks.covers(slot), self.now);
             self.faults.extend(connection.short_blocks(self.now).map(|fault| (source, fault)));
         }
+    }
+
+    /// Makes a gap of finalized slots that history could not keep, so that they are fetched again.
+    pub fn forget(&mut self, slots: RangeInclusive<Slot>) {
+        self.forks.forget(slots.clone());
+        self.history.forget(&self.filter, slots);
     }
 
     /// The latest confirmed block that the source has spoken of.
@@ -257,7 +284,7 @@ impl Sequencer {
             for block in
                 connection.seal_overtaken(|header| self.forks.is_lasting(header), &self.filter)
             {
-                let block = self.history.subtract_from(block);
+                let block = self.history.note_stored(block);
                 self.forks.learn(&block.header.clone(), Some((source, block)), None, self.now);
             }
         }

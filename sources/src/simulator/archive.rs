@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use slotflow_chain::{Block, ChainEvent, Coverage, Slot};
+use slotflow_chain::{Block, ChainEvent, Slot};
 
 use super::get_block;
+use crate::Message;
 use crate::sequencer::Sequencer;
-use crate::{Message, Role};
 
 /// About a minute and 600 MB of the default chain.
 const MOST_BLOCKS: usize = 300;
@@ -23,19 +23,12 @@ pub(super) struct Archive {
 
 impl Default for Archive {
     fn default() -> Self {
-        Self {
-            sequencer: Sequencer::new(1, Arc::default(), Coverage::default()),
-            blocks: BTreeMap::new(),
-        }
+        Self { sequencer: Sequencer::for_recording(), blocks: BTreeMap::new() }
     }
 }
 
 impl Archive {
-    pub(super) fn take(&mut self, mut message: Message) {
-        // An answer to getBlock has the votes too.
-        if let Message::Transaction { role, .. } = &mut message {
-            *role = Role::Content;
-        }
+    pub(super) fn take(&mut self, message: Message) {
         let mut events = Vec::new();
         self.sequencer.push(0, message, &mut events);
         self.keep(events);

@@ -6,6 +6,7 @@ pub mod queries;
 pub mod reference;
 mod server;
 mod services;
+mod stores;
 mod subscriber;
 mod tables;
 
@@ -15,8 +16,9 @@ use std::time::{Duration, Instant};
 use flate2::write::GzEncoder;
 pub use node::{Node, Spoiled};
 pub use server::{Folder, Server};
-pub use services::{Backend, ClickHouse, Geyser};
+pub use services::{Backend, ClickHouse, Geyser, OwnClickHouse};
 use slotflow_sources::simulator::{Settings, SimulatedBlock, Simulator};
+pub use stores::{Writer, assert_rebuilt, assert_rebuilt_blocks, read_blocks, read_capture};
 pub use subscriber::Subscriber;
 pub use tables::assert_holds;
 use yellowstone_grpc_proto::prelude::{SlotStatus, SubscribeUpdate};

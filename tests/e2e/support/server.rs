@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 
 use serde_json::Value;
+use slotflow_chain::tables::Table;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::time::timeout;
@@ -37,6 +38,18 @@ impl Folder {
     pub async fn run(&self, config: &str) -> Server {
         self.write("config.yaml", format!("port: 0\n{config}"));
         Server::start(self.command(&["run", "config.yaml"])).await
+    }
+
+    /// What a command that must succeed prints.
+    pub async fn output(&self, arguments: &[&str]) -> String {
+        let output = timeout(PATIENCE, self.command(arguments).output())
+            .await
+            .expect("it kept running")
+            .unwrap();
+        let [printed, errors] =
+            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert!(output.status.success(), "{printed}{errors}");
+        printed
     }
 
     /// What a command that must fail says.
@@ -119,14 +132,10 @@ impl Server {
     /// Every row of every table, in order.
     pub async fn all_rows(&self, filter: &str) -> Vec<Value> {
         let mut rows = Vec::new();
-        for (table, key) in [
-            ("blocks", ""),
-            ("transactions", ", tx_index"),
-            ("instructions", ", tx_index, ordinal"),
-        ] {
+        for table in Table::ALL {
+            let (name, key) = (table.name(), table.key().join(", "));
             rows.extend(
-                self.rows(&format!("SELECT * FROM {table} WHERE {filter} ORDER BY slot{key}"))
-                    .await,
+                self.rows(&format!("SELECT * FROM {name} WHERE {filter} ORDER BY {key}")).await,
             );
         }
         rows
@@ -150,13 +159,18 @@ impl Server {
         eventually(&format!("{pointer} to be {value}"), check).await
     }
 
-    /// Sends SIGTERM.
+    /// Sends SIGTERM, and waits.
     pub async fn terminate(&mut self) -> ExitStatus {
+        self.signal().await;
+        self.exit().await
+    }
+
+    /// Sends SIGTERM.
+    pub async fn signal(&self) {
         let id = self.child.id().unwrap().to_string();
         assert!(
             Command::new("sh").args(["-c", "kill \"$0\"", &id]).status().await.unwrap().success()
         );
-        self.exit().await
     }
 
     pub async fn exit(&mut self) -> ExitStatus {

@@ -1,14 +1,17 @@
 //! The server's peers: a Geyser endpoint and ClickHouse.
 
 use std::ops::Deref;
+use std::process::Stdio;
 
+use slotflow_sinks::clickhouse::Settings;
 use slotflow_sources::simulator::{Behaviour, Endpoint, SimulatedBlock};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::{Child, Command};
 use tokio::time::timeout;
 use tonic::transport::Server;
 use yellowstone_grpc_proto::prelude::SubscribeUpdate;
 
-use super::PATIENCE;
+use super::{Folder, PATIENCE, eventually};
 
 pub struct Geyser {
     endpoint: Endpoint,
@@ -86,11 +89,82 @@ impl ClickHouse {
 
     /// Runs a statement in which `DB` is the database.
     pub async fn query(&self, sql: &str) -> String {
+        String::from_utf8(self.exchange(sql, Vec::new()).await).unwrap().trim().to_owned()
+    }
+
+    /// The same, with data after it, and with any bytes as the answer.
+    pub async fn exchange(&self, sql: &str, data: Vec<u8>) -> Vec<u8> {
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let response =
-            client.post(&self.url).body(sql.replace("DB", &self.database)).send().await.unwrap();
+        let body = [sql.replace("DB", &self.database).into_bytes(), data].concat();
+        let response = client.post(&self.url).body(body).send().await.unwrap();
         assert!(response.status().is_success(), "{}", response.text().await.unwrap());
-        response.text().await.unwrap().trim().to_owned()
+        response.bytes().await.unwrap().into()
+    }
+
+    pub fn settings(&self) -> Settings {
+        Settings {
+            url: self.url.clone(),
+            database: self.database.clone(),
+            user: None,
+            password: None,
+        }
+    }
+}
+
+/// A ClickHouse server that one test has to itself, and may kill.
+pub struct OwnClickHouse {
+    pub database: ClickHouse,
+    ports: [u16; 2],
+    process: Option<Child>,
+    folder: Folder,
+}
+
+impl OwnClickHouse {
+    pub async fn start() -> Self {
+        // Below the ports that the system hands out, so that none is taken while it is down.
+        let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+        let ports = [(); 2].map(|()| {
+            std::iter::repeat_with(|| rand::random_range(20_000..32_000)).find(is_free).unwrap()
+        });
+        let (folder, url) = (Folder::new(), format!("http://127.0.0.1:{}", ports[0]));
+        let backups = format!(
+            "<backups><allowed_path>{}</allowed_path></backups>",
+            folder.path("backups").display()
+        );
+        folder.write("config.xml", format!("<clickhouse>{backups}</clickhouse>"));
+        let mut own = Self {
+            database: ClickHouse { url, database: "solana".into() },
+            ports,
+            process: None,
+            folder,
+        };
+        own.restart().await;
+        own
+    }
+
+    pub async fn restart(&mut self) {
+        let mut command =
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/tools/clickhouse-server"));
+        command
+            .arg("--path")
+            .arg(self.folder.path("data"))
+            .arg("--config")
+            .arg(self.folder.path("config.xml"));
+        command.args([
+            "--http-port",
+            &self.ports[0].to_string(),
+            "--tcp-port",
+            &self.ports[1].to_string(),
+        ]);
+        self.process = Some(command.stdin(Stdio::null()).kill_on_drop(true).spawn().unwrap());
+        eventually("ClickHouse to start", async || {
+            TcpStream::connect(("127.0.0.1", self.ports[0])).await.ok()
+        })
+        .await;
+    }
+
+    pub async fn kill(&mut self) {
+        self.process.take().unwrap().kill().await.unwrap();
     }
 }
 
@@ -103,10 +177,10 @@ pub enum Backend {
 impl Backend {
     pub const BOTH: [Self; 2] = [Self::Parquet, Self::ClickHouse];
 
-    /// The config for a new, empty store.
+    /// The config for a new, empty store. More of its keys can follow.
     pub fn store(self) -> String {
         match self {
-            Self::Parquet => String::new(),
+            Self::Parquet => "store:\n  path: slotflow-data\n".into(),
             Self::ClickHouse => {
                 let clickhouse = ClickHouse::new();
                 clickhouse.store(&clickhouse.url)

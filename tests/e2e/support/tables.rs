@@ -10,7 +10,11 @@ use super::{Server, assert_same};
 pub async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
     let number = |text: &Value| json!(text.as_str().map(|text| text.parse::<u64>().unwrap()));
     let (mut blocks, mut transactions, mut instructions) = (Vec::new(), Vec::new(), Vec::new());
+    let [mut logs, mut balances, mut token_balances, mut rewards] = [const { Vec::new() }; 4];
     for Block { meta, transactions: all } in chain.iter().map(Block::from) {
+        rewards.extend(meta.rewards.iter().flat_map(|all| &all.rewards).map(|reward| {
+            json!({"slot": meta.slot, "pubkey": reward.pubkey, "lamports": reward.lamports, "post_balance": reward.post_balance, "reward_type": "Fee", "commission": null})
+        }));
         blocks.push(json!({
             "slot": meta.slot, "time": meta.block_time.unwrap().timestamp, "blockhash": meta.blockhash,
             "parent_slot": meta.parent_slot, "parent_hash": meta.parent_blockhash,
@@ -20,6 +24,13 @@ pub async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
         for items in all {
             let plain = &items.transaction;
             let (index, signature) = (&plain["transactionIndex"], &plain["signatures"][0]);
+            for (rows, live) in [
+                (&mut logs, &items.logs),
+                (&mut balances, &items.balances),
+                (&mut token_balances, &items.token_balances),
+            ] {
+                rows.extend(live.iter().map(|item| as_row(meta.slot, item)));
+            }
             transactions.push(json!({
                 "slot": meta.slot, "tx_index": index, "signature": signature, "fee_payer": plain["feePayer"],
                 "success": plain["err"].is_null(), "error": plain["err"].is_object().then(|| plain["err"].to_string()),
@@ -40,6 +51,10 @@ pub async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
         ("blocks", "1", blocks),
         ("transactions", "1, 2", transactions),
         ("instructions", "1, 2, 3", instructions),
+        ("logs", "slot, tx_index, log_index", logs),
+        ("balances", "slot, tx_index, account", balances),
+        ("token_balances", "slot, tx_index, account", token_balances),
+        ("rewards", "slot, reward_index", rewards),
     ] {
         let columns = expected[0].as_object().unwrap().keys().map(|name| match name.as_str() {
             "time" => "to_unixtime(block_time) AS time",
@@ -53,4 +68,24 @@ pub async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
     }
     let view = server.get("/views/program_activity?commitment=finalized").await;
     assert_same(view["rows"].as_array().unwrap(), &reference::program_activity(chain), "the view");
+}
+
+/// An item of the live feed as a row: in snake case, and with numbers as numbers.
+fn as_row(slot: u64, item: &Value) -> Value {
+    let column = |(name, value): (&String, &Value)| {
+        let snake = name
+            .chars()
+            .map(|c| if c.is_uppercase() { format!("_{}", c.to_lowercase()) } else { c.into() });
+        let is_amount = matches!(&name[..], "pre" | "post" | "preAmount" | "postAmount");
+        let number =
+            value.as_str().filter(|_| is_amount).and_then(|digits| digits.parse::<u64>().ok());
+        (
+            snake.collect::<String>(),
+            number.filter(|&number| number < 1 << 53).map_or(value.clone(), Value::from),
+        )
+    };
+    [("slot".into(), slot.into())]
+        .into_iter()
+        .chain(item.as_object().unwrap().iter().map(column))
+        .collect()
 }

@@ -277,6 +277,7 @@ fn check(seed: u64) -> usize {
     let filter = Filter {
         accounts: random.random_bool(0.3).then_some([0; 32]).into_iter().collect(),
         successful_only: false,
+        ..Filter::default()
     };
     let (has_healthy, has_rpc) = (random.random_bool(0.3), random.random_bool(0.4));
     let mut endpoints: Vec<_> = (0..random.random_range(1..=3))

@@ -1,0 +1,47 @@
+//! Finding and ordering rows of any table by their place on the chain.
+
+use std::ops::{Range, RangeInclusive};
+
+use arrow::array::{AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take_record_batch};
+use arrow::datatypes::{UInt32Type, UInt64Type};
+use arrow::error::ArrowError;
+
+use crate::Slot;
+use crate::tables::Table;
+
+/// The `slot` of each row.
+pub fn slots(rows: &RecordBatch) -> &[Slot] {
+    rows["slot"].as_primitive::<UInt64Type>().values()
+}
+
+/// The `tx_index` of each row.
+pub fn tx_indexes(rows: &RecordBatch) -> &[u32] {
+    rows["tx_index"].as_primitive::<UInt32Type>().values()
+}
+
+/// Where the values in `wanted` lie in a sorted list.
+pub fn span<T: Ord>(sorted: &[T], wanted: RangeInclusive<T>) -> Range<usize> {
+    let start = sorted.partition_point(|value| value < wanted.start());
+    start..start + sorted[start..].partition_point(|value| value <= wanted.end())
+}
+
+/// The rows of some slots, out of rows that are in chain order.
+pub fn in_slots(rows: &RecordBatch, wanted: RangeInclusive<Slot>) -> RecordBatch {
+    let span = span(slots(rows), wanted);
+    rows.slice(span.start, span.len())
+}
+
+/// Whole rows of `table` as one batch in chain order. Each of `parts` must be in that order.
+pub fn merge(table: Table, mut parts: Vec<RecordBatch>) -> Result<RecordBatch, ArrowError> {
+    parts.retain(|part| part.num_rows() > 0);
+    parts.sort_by_key(|part| slots(part)[0]);
+    let rows = concat_batches(&table.schema(), &parts)?;
+    if parts.windows(2).all(|pair| slots(&pair[0]).last() < slots(&pair[1]).first()) {
+        return Ok(rows);
+    }
+    let column = |name: &&str| SortColumn { values: rows[*name].clone(), options: None };
+    let key: Vec<SortColumn> = table.key().iter().map(column).collect();
+    let order: UInt32Array = lexsort_to_indices(&key, None)?;
+    if order.values().is_sorted() { Ok(rows) } else { take_record_batch(&rows, &order) }
+}

@@ -1,0 +1,42 @@
+//! Aggregate functions in ClickHouse's dialect.
+
+use arrow::datatypes::DataType;
+use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::expr::{AggregateFunction, AggregateFunctionParams};
+
+use super::Translator;
+
+impl Translator {
+    pub(super) fn aggregate(&self, call: &Expr, has_keys: bool) -> Option<String> {
+        let (name, params) = match call {
+            Expr::Alias(alias) => return self.aggregate(&alias.expr, has_keys),
+            Expr::AggregateFunction(AggregateFunction { func, params }) => (func.name(), params),
+            _ => return None,
+        };
+        let AggregateFunctionParams { args, distinct, filter, order_by, null_treatment: None } =
+            params
+        else {
+            return None;
+        };
+        let ([argument], []) = (&args[..], &order_by[..]) else { return None };
+        let kind = self.kind(argument)?;
+        let (function, can_be_null) = match (name, distinct, &kind) {
+            ("count", false, _) => ("count", false),
+            ("count", true, _) => ("uniqExact", false),
+            ("sum", false, DataType::Decimal128(..) | DataType::Float64) => ("sum", true),
+            ("avg", false, DataType::Float64) => ("avg", true),
+            ("min" | "bool_and", ..) => ("min", true),
+            ("max" | "bool_or", ..) => ("max", true),
+            _ => return None,
+        };
+        // ClickHouse gives zero for no rows, and every group has a row unless it is filtered.
+        let or_null = if can_be_null && (!has_keys || filter.is_some()) { "OrNull" } else { "" };
+        let value = self.key(argument)?;
+        Some(match filter {
+            None => format!("{function}{or_null}({value})"),
+            Some(filter) => {
+                format!("{function}{or_null}If({value}, ifNull({}, 0))", self.expr(filter)?)
+            }
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Opens the journal and the store, and starts keeping history in them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use slotflow_chain::{Coverage, Filter};
+use slotflow_dataflow::history::{History, HistoryError, Setup, Tally};
+use slotflow_query::{Catalog, Engine};
+use slotflow_sinks::clickhouse::ClickHouseStore;
+use slotflow_sinks::journal::{Entry, Journal};
+use slotflow_sinks::parquet::{self, ParquetError, ParquetStore};
+use slotflow_sinks::{Committed, Disk, Store};
+use slotflow_sources::ingest::Shortage;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinHandle;
+
+use crate::config::StoreConfig;
+use crate::server::say;
+use crate::verify::span;
+
+/// DataFusion walks a query's expressions recursively. Only the pages that it touches are used.
+const QUERY_STACK: usize = 256 << 20;
+
+/// A store that this process has to itself, and has not started to write.
+pub struct Opened {
+    pub store: Store,
+    config: StoreConfig,
+    journal: Journal,
+    recovered: Vec<Entry>,
+    tally: Option<Tally>,
+}
+
+/// History, and the means to read it.
+pub struct Storage {
+    pub coverage: Coverage,
+    pub engine: Arc<Engine>,
+    pub history: History,
+    pub shortage: Shortage,
+    pub keeper: JoinHandle<Result<(), HistoryError>>,
+    pub queries: QueryThreads,
+}
+
+impl StoreConfig {
+    pub fn description(&self) -> String {
+        let path = self.path.display();
+        match &self.clickhouse {
+            Some(settings) => format!(
+                "in the ClickHouse database {}, through a journal in {path}",
+                settings.database
+            ),
+            None => format!("Parquet in {path}"),
+        }
+    }
+
+    pub async fn open(self) -> anyhow::Result<Opened> {
+        let (journal, recovered) = Journal::open(&self.path)?;
+        let store = match self.clickhouse.clone() {
+            Some(settings) => Store::ClickHouse(
+                ClickHouseStore::open(settings, &self.path)
+                    .await
+                    .context("store.clickhouse")?
+                    .into(),
+            ),
+            None => Store::Parquet(ParquetStore::open(&self.path)?),
+        };
+        let tally = Tally::load(&self.path, &store.committed().coverage, &recovered);
+        Ok(Opened { store, config: self, journal, recovered, tally })
+    }
+
+    /// `slotflow backup`.
+    pub fn back_up(&self, to: &Path) -> anyhow::Result<()> {
+        ensure!(
+            self.clickhouse.is_none(),
+            "this store is in ClickHouse: use its BACKUP statement, as docs/storage.md shows"
+        );
+        let copy = parquet::backup(&self.path, to)?;
+        let slots = copy.coverage.first().zip(copy.coverage.last()).map_or("no slots".into(), span);
+        say(&format!(
+            "{} holds {slots}, in {} MB",
+            to.display(),
+            copy.contents.bytes().unwrap_or(0).div_ceil(1_000_000)
+        ));
+        Ok(())
+    }
+
+    /// What the store has committed. A server may be running on it.
+    pub async fn inspect(&self) -> anyhow::Result<Committed> {
+        Ok(match self.clickhouse.clone() {
+            Some(settings) => {
+                ClickHouseStore::inspect(settings).await.context("store.clickhouse")?
+            }
+            None => ParquetStore::inspect(&self.path)?
+                .ok_or_else(|| ParquetError::NoStore(self.path.clone()))?,
+        })
+    }
+}
+
+impl Opened {
+    pub fn start(self, filter: &Filter, workers: usize) -> anyhow::Result<Storage> {
+        let Self {
+            store,
+            config: StoreConfig { path, retention, min_free, .. },
+            journal,
+            recovered,
+            tally,
+        } = self;
+        let (catalog, coverage) = Catalog::new(store.committed(), recovered, filter);
+        let queries = QueryThreads::new()?;
+        let engine = queries.engine(catalog)?;
+        let ((is_full, when_full), (lost, when_lost)) =
+            (watch::channel(false), mpsc::unbounded_channel());
+        let disk = Disk { folder: path, reserve: min_free };
+        let (history, keeper) = History::new(Setup {
+            journal,
+            store,
+            disk,
+            retention,
+            tally,
+            engine: engine.clone(),
+            workers,
+            is_full,
+            lost,
+        });
+        let shortage = Shortage { is_full: when_full, lost: when_lost };
+        Ok(Storage { coverage, engine, history, shortage, keeper: tokio::spawn(keeper), queries })
+    }
+}
+
+/// The runtime that queries run on. Its tasks are not waited for when it is dropped.
+pub struct QueryThreads(Option<Runtime>);
+
+impl QueryThreads {
+    pub fn new() -> std::io::Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        Ok(Self(Some(
+            builder.thread_name("query").thread_stack_size(QUERY_STACK).enable_all().build()?,
+        )))
+    }
+
+    pub fn engine(&self, catalog: Catalog) -> anyhow::Result<Arc<Engine>> {
+        let runtime = self.0.as_ref().expect("it is taken only when dropped");
+        Ok(Arc::new(Engine::new(Arc::new(catalog), runtime.handle().clone())?))
+    }
+}
+
+impl Drop for QueryThreads {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

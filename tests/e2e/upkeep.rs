@@ -1,0 +1,216 @@
+//! `slotflow verify`, `repair`, `backup` and `sql`.
+
+use serde_json::json;
+use slotflow_sources::simulator::SimulatedBlock;
+
+use crate::support::{
+    Backend, ClickHouse, Folder, Geyser, Node, OwnClickHouse, Spoiled, assert_holds, assert_same,
+    base58, blocks,
+};
+
+/// Stores each batch in a commit of its own, and stops.
+async fn store(folder: &Folder, store: &str, batches: &[&[SimulatedBlock]]) -> String {
+    let geyser = Geyser::start().await;
+    for (number, batch) in batches.iter().enumerate() {
+        let mut server = folder.run(&(geyser.source() + store)).await;
+        geyser.subscribed(number + 1).await;
+        geyser.finalize(batch).await;
+        server.reach("/finalized", batch[batch.len() - 1].meta.slot).await;
+        assert!(server.terminate().await.success());
+    }
+    geyser.source() + store
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_1_repair_fills_gaps_and_a_dry_run_changes_nothing() {
+    let chain = blocks(1, 8, 6);
+    let (node, gap) = (
+        Node::start(&chain).await,
+        format!("slots {} to {}", chain[2].meta.slot + 1, chain[4].meta.slot),
+    );
+    for backend in Backend::BOTH {
+        let folder = Folder::new();
+        let config = store(&folder, &backend.store(), &[&chain[..3], &chain[5..]]).await;
+        let found = folder.output(&["verify", "config.yaml"]).await;
+        assert!(
+            found.contains(&format!("gap     {gap}")) && found.contains("checked 6 blocks"),
+            "{found}"
+        );
+        let planned = folder.output(&["repair", "config.yaml", "--dry-run"]).await;
+        assert!(planned.contains(&format!("would fetch {gap}")), "{planned}");
+        assert_eq!(folder.output(&["verify", "config.yaml"]).await, found);
+        assert!(folder.refusal(&["repair", "config.yaml"]).await.contains("no RPC source"));
+
+        let repair = ["repair", "config.yaml", "--rpc", &node.url];
+        let server = folder.run(&config).await;
+        assert!(folder.refusal(&repair).await.contains("stop the server"));
+        server.kill().await;
+        let absent = chain[3].meta.slot;
+        node.spoil(move |_, slot| {
+            (slot == Some(absent)).then_some(Spoiled::Error(-32009, "missing"))
+        });
+        assert!(folder.refusal(&repair).await.contains("1 gap could not be filled"));
+        node.spoil(|_, _| None);
+        assert!(folder.output(&repair).await.contains("the store is whole"));
+        assert!(folder.output(&repair).await.contains("nothing to repair"));
+        assert_holds(&folder.run(&config).await, &chain).await;
+    }
+}
+
+async fn assert_found_and_mended(
+    folder: &Folder,
+    config: &str,
+    chain: &[SimulatedBlock],
+    faults: &[&str],
+) {
+    let output = folder.command(&["verify", "config.yaml"]).output().await.unwrap();
+    let found = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.code() == Some(1) && faults.iter().all(|fault| found.contains(fault)),
+        "{found}"
+    );
+    let node = Node::start(chain).await;
+    let repair = ["repair", "config.yaml", "--rpc", &node.url];
+    node.spoil(|method, _| {
+        (method == "getFirstAvailableBlock").then_some(Spoiled::Result(json!(600_000_000)))
+    });
+    assert!(folder.refusal(&repair).await.contains("so nothing was changed"));
+    node.spoil(|_, _| None);
+    folder.output(&repair).await;
+    assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults, 0 gaps"));
+    let server = folder.run(config).await;
+    assert_holds(&server, chain).await;
+    for block in chain {
+        let sql = format!(
+            "SELECT slot FROM transactions WHERE signature = '{}'",
+            base58(&block.transactions[0].signature)
+        );
+        assert_eq!(server.rows(&sql).await, [json!({"slot": block.meta.slot})]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn damaged_files_are_found_and_replaced() {
+    let (folder, chain) = (Folder::new(), blocks(2, 8, 6));
+    let config = store(&folder, "", &chain.chunks(2).collect::<Vec<_>>()).await;
+    for name in ["logs/0000000001.parquet", "index/0000000002.run"] {
+        let path = format!("slotflow-data/{name}");
+        let mut bytes = std::fs::read(folder.path(&path)).unwrap();
+        bytes[100] ^= 1;
+        folder.write(&path, bytes);
+    }
+    std::fs::remove_file(folder.path("slotflow-data/balances/0000000004.parquet")).unwrap();
+    let faults = [
+        "logs/0000000001.parquet: its checksum is wrong",
+        "index/0000000002.run: its",
+        "balances/0000000004.parquet: No such",
+    ];
+    assert_found_and_mended(&folder, &config, &chain, &faults).await;
+    assert!(folder.path("slotflow-data/damaged/blocks/0000000001.parquet").exists());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_were_changed_in_clickhouse_are_found_and_replaced() {
+    let (folder, chain, clickhouse) = (Folder::new(), blocks(3, 9, 6), ClickHouse::new());
+    let config = store(&folder, &clickhouse.store(&clickhouse.url), &[&chain]).await;
+    let slot = |number: usize| chain[number].meta.slot;
+    for change in [
+        format!("ALTER TABLE DB.logs_attempts DELETE WHERE slot = {}", slot(0)),
+        format!(
+            "ALTER TABLE DB.transactions_attempts DELETE WHERE slot = {} AND tx_index = 1",
+            slot(2)
+        ),
+        format!(
+            "ALTER TABLE DB.blocks_attempts UPDATE parent_hash = 'other' WHERE slot = {}",
+            slot(4)
+        ),
+        format!(
+            "INSERT INTO DB.balances_attempts SELECT * FROM DB.balances_attempts WHERE slot = {}",
+            slot(6)
+        ),
+        format!("ALTER TABLE DB.blocks_attempts DELETE WHERE slot = {}", slot(8)),
+    ] {
+        clickhouse.query(&format!("{change} SETTINGS mutations_sync = 2, async_insert = 0")).await;
+    }
+    let faults = [
+        "`logs` has 0 rows",
+        "`transactions` has",
+        "is not a child of",
+        "`balances` has",
+        "no block accounts for them",
+    ];
+    assert_found_and_mended(&folder, &config, &chain, &faults).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_running_parquet_store_is_backed_up_and_restored() {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(4, 9, 6));
+    let server = folder.run(&geyser.source()).await;
+    for batch in chain[..6].chunks(3) {
+        geyser.finalize(batch).await;
+        server.reach("/store/committed", batch[2].meta.slot).await;
+        let said = folder.output(&["backup", "--to", "copy"]).await;
+        assert!(said.contains(&format!("to {}", batch[2].meta.slot)), "{said}");
+    }
+    folder.write("papers/thesis.txt", "mine");
+    for target in ["papers", "slotflow-data"] {
+        assert!(
+            folder.refusal(&["backup", "--to", target]).await.contains("choose another folder")
+        );
+    }
+    server.kill().await;
+    std::fs::remove_dir_all(folder.path("slotflow-data")).unwrap();
+    std::fs::rename(folder.path("copy"), folder.path("slotflow-data")).unwrap();
+    let server = folder.run(&geyser.source()).await;
+    geyser.subscribed(2).await;
+    geyser.finalize(&chain[6..]).await;
+    server.reach("/finalized", chain[8].meta.slot).await;
+    assert_holds(&server, &chain).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_clickhouse_store_is_backed_up_and_restored() {
+    let (folder, own, chain) = (Folder::new(), OwnClickHouse::start().await, blocks(5, 9, 6));
+    let config = own.database.store(&own.database.url);
+    store(&folder, &config, &[&chain[..3]]).await;
+    own.database.query("BACKUP DATABASE DB TO File('copy')").await;
+    store(&folder, &config, &[&chain[3..6]]).await;
+    own.database.query("DROP DATABASE DB SYNC").await;
+    own.database.query("RESTORE DATABASE DB FROM File('copy')").await;
+    let config = store(&folder, &config, &[&chain[3..]]).await;
+    assert_holds(&folder.run(&config).await, &chain).await;
+    assert_eq!(own.database.query("SELECT count() FROM DB.blocks").await, "9");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_sql_command_prints_a_table_csv_or_json() {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(6, 1, 2));
+    let server = folder.run(&geyser.source()).await;
+    geyser.finalize(&chain).await;
+    server.reach("/finalized", chain[0].meta.slot).await;
+    let sql = "-- one block\nSELECT slot, NULL AS nothing, chr(27) AS escape FROM blocks";
+    let ask = async |format: &str| {
+        folder.output(&["sql", sql, "--url", &server.address, "--format", format]).await
+    };
+    assert_eq!(
+        ask("table").await.lines().nth(3).unwrap(),
+        "| 500000000 | NULL    | \u{fffd}      |"
+    );
+    assert_eq!(ask("csv").await, "slot,nothing,escape\n500000000,,\u{1b}\n");
+    let answer: serde_json::Value = serde_json::from_str(&ask("json").await).unwrap();
+    assert_same(answer["rows"].as_array().unwrap(), &server.rows(sql).await, "JSON");
+    assert!(
+        folder
+            .refusal(&["sql", "SELECT slott FROM blocks", "--url", &server.address])
+            .await
+            .contains("slott")
+    );
+    let address = server.address.clone();
+    server.kill().await;
+    assert!(
+        folder
+            .refusal(&["sql", "SELECT 1", "--url", &address])
+            .await
+            .contains("cannot reach a server")
+    );
+}
