@@ -35,6 +35,16 @@ store:                    # `store: none` only relays
   #   database: solana
   #   user: default
   #   password: ${CLICKHOUSE_PASSWORD}
+  # keep:                 # store less than subscribers get; transactions go whole
+  #   programs: [pAMMBay6oceH9fJKBRHGP5D4bD4sWpmSwMn52FMfXEA]
+  #   accounts: []        # token owners and mints too
+  #   votes: false
+  # drop:
+  #   tables: [logs]      # also programs and accounts
+  # retention:            # by default nothing is deleted
+  #   age: 30d
+  #   size: 500GB
+  # min_free: 1GiB        # writing stops below this, and resumes by itself
 
 # rate_limit: true        # at most 64 queries at once from one address
 # admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::ops::ControlFlow;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
@@ -73,8 +74,11 @@ pub struct Writer {
 
 impl Writer {
     pub fn create(path: &Path) -> anyhow::Result<Self> {
-        let file =
-            File::create_new(path).with_context(|| format!("cannot create {}", path.display()))?;
+        let file = match path == Path::new("-") {
+            true => std::io::stdout().as_fd().try_clone_to_owned().map(File::from),
+            false => File::create_new(path),
+        };
+        let file = file.with_context(|| format!("cannot create {}", path.display()))?;
         let output = match path.extension().is_some_and(|extension| extension == "gz") {
             true => Output::Gzipped(GzEncoder::new(file, flate2::Compression::fast()).into()),
             false => Output::Plain(file),

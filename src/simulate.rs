@@ -43,7 +43,7 @@ pub struct Options {
     /// Listen on this port of 127.0.0.1
     #[arg(long, default_value_t = 10000)]
     port: u16,
-    /// Write a .geyser capture instead of serving
+    /// Write a .geyser capture instead of serving, with - to standard output
     #[arg(long, value_name = "FILE", conflicts_with = "port")]
     out: Option<PathBuf>,
     /// Serve this capture, once, from when the first subscriber or call comes

@@ -212,6 +212,21 @@ impl Table {
     }
 }
 
+/// The same columns, with all of their text in the type `text`.
+pub fn with_text(schema: &Schema, text: DataType) -> SchemaRef {
+    fn retype(field: &Field, text: &DataType) -> Field {
+        field.clone().with_data_type(match field.data_type() {
+            Utf8 | DataType::Utf8View => text.clone(),
+            DataType::Dictionary(_, values) if values.is_string() => text.clone(),
+            DataType::List(item) => DataType::List(retype(item, text).into()),
+            other => other.clone(),
+        })
+    }
+    Arc::new(Schema::new(
+        schema.fields().iter().map(|field| retype(field, &text)).collect::<Vec<_>>(),
+    ))
+}
+
 fn required(name: &str, data_type: DataType) -> Field {
     Field::new(name, data_type, false)
 }

@@ -131,7 +131,6 @@ pub struct Snapshot {
     unstored: Vec<Arc<Unstored>>,
     recent: Vec<(Arc<BlockHeader>, Arc<BlockRows>)>,
     pub(crate) activity: Arc<BTreeMap<String, Counts>>,
-    pub(crate) view_is_filled: bool,
 }
 
 impl Snapshot {
@@ -145,7 +144,6 @@ impl Snapshot {
             unstored: Vec::new(),
             recent: Vec::new(),
             activity: Arc::default(),
-            view_is_filled: false,
         }
     }
 
@@ -332,7 +330,6 @@ impl Catalog {
             unstored: state.unstored.clone(),
             recent,
             activity: state.activity[commitment as usize].clone(),
-            view_is_filled: *self.view_is_filled.borrow(),
         }
     }
 

@@ -18,7 +18,7 @@ pub enum QueryError {
     NoSuchView(String),
     #[error("the result has more than {RESULT_ROWS} rows or {} MiB: add a LIMIT, or narrow it by slot", RESULT_BYTES >> 20)]
     TooLarge,
-    #[error("the query needs more than the {} GiB of memory that queries share", MEMORY_LIMIT >> 30)]
+    #[error("the query needs too much memory: queries share {} GiB, and one value can take only a part", MEMORY_LIMIT >> 30)]
     OutOfMemory,
     #[error("the query took more than {} seconds", TIME_LIMIT.as_secs())]
     TimedOut,

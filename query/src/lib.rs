@@ -9,11 +9,14 @@ mod catalog;
 mod dialect;
 mod engine;
 mod error;
+mod growth;
 mod history;
+mod planner;
 mod pushdown;
 mod scan;
+mod types;
 mod wide_sum;
 
 pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored, ViewChange};
-pub use engine::{Answer, Engine, ViewRead};
+pub use engine::{Answer, Engine, Running, ViewRead};
 pub use error::QueryError;

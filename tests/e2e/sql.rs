@@ -103,7 +103,11 @@ async fn bad_queries_are_refused_with_the_cause() {
             "RecursionLimitExceeded",
         ),
         ("/sql", format!("SELECT 1{}", "+1".repeat(400_000)), 400, "over 5000 names and operators"),
-        ("/sql", "SELECT rpad(signature, 4000000000, 'x') FROM instructions".into(), 400, "rpad"),
+        ("/sql", "SELECT rpad(signature, 4000000000, 'x') FROM instructions".into(), 422, "memory"),
+        ("/sql", "SELECT repeat('ab', 9000000000)".into(), 422, "memory"),
+        ("/sql", format!("SELECT {}signature{} FROM transactions", "replace(".repeat(9), ", 'a', repeat('a', 99))".repeat(9)), 422, "memory"),
+        ("/sql", "WITH RECURSIVE t AS (SELECT 'ab' AS s UNION ALL SELECT s || s FROM t) SELECT max(length(s)) FROM t".into(), 422, "memory"),
+        ("/sql", "SELECT 9223372036854775807 + 1".into(), 400, "9223372036854775808"),
         ("/sql", "EXPLAIN ANALYZE SELECT * FROM blocks".into(), 400, "not supported"),
         ("/sql", " ".repeat((1 << 20) + 1), 413, "over 1048576 bytes"),
         (

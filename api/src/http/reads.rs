@@ -21,6 +21,7 @@ use super::{Failure, body};
 use crate::Services;
 
 const LARGEST_SQL: usize = 1 << 20;
+const SMALL_ANSWER: usize = 256 << 10;
 
 /// What every read has.
 struct Read {
@@ -127,7 +128,13 @@ impl Read {
         let answer = query.await?;
         let format =
             Format::for_accept(self.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok()));
-        let encoded = tokio::task::spawn_blocking(move || format.encode(&answer)).await;
+        // Handing a few rows to another thread would take longer than writing them.
+        let is_small =
+            answer.batches.iter().map(|rows| rows.get_array_memory_size()).sum::<usize>()
+                < SMALL_ANSWER;
+        let encode = move || format.encode(&answer);
+        let encoded =
+            if is_small { Ok(encode()) } else { tokio::task::spawn_blocking(encode).await };
         encoded
             .map_err(|_| QueryError::Crashed)?
             .map_err(|error| Failure::bad_request(format!("cannot write the result: {error}")))

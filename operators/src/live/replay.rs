@@ -123,8 +123,9 @@ impl Replay {
         blocks: &[Arc<Block>],
         finalized: Option<Slot>,
     ) -> Result<bool, OffChain> {
-        let Some(first) = blocks.first() else { return Ok(false) };
-        if self.unproven().is_some() && !self.verify(first)? {
+        if self.unproven().is_some()
+            && !blocks.first().map_or(Ok(false), |first| self.verify(first))?
+        {
             return Ok(false);
         }
         self.finalize(finalized);

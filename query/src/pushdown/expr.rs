@@ -11,6 +11,7 @@ use datafusion::logical_expr::{BinaryExpr, Case, Expr, ExprSchemable, Operator, 
 use itertools::Itertools;
 
 use crate::scan::is_utc;
+use crate::types::of_values;
 
 /// Translates expressions over some columns.
 pub(crate) struct Translator {
@@ -25,7 +26,7 @@ impl Translator {
     }
 
     pub(super) fn kind(&self, expr: &Expr) -> Option<DataType> {
-        expr.get_type(&self.schema).ok()
+        expr.get_type(&self.schema).ok().map(|kind| of_values(&kind).clone())
     }
 
     /// The clauses that leave the first `rows` rows.
@@ -90,7 +91,7 @@ impl Translator {
                 format!("{function}({}, {})", self.expr(expr)?, quote(pattern.as_bytes()))
             }
             Expr::Case(case) if !self.kind(expr)?.is_nested() => self.case(case)?,
-            Expr::Cast(cast) => self.cast(&cast.expr, cast.field.data_type())?,
+            Expr::Cast(cast) => self.cast(&cast.expr, of_values(cast.field.data_type()))?,
             Expr::ScalarFunction(call) => self.function(call.name(), &call.args)?,
             _ => return None,
         })
@@ -265,7 +266,7 @@ fn text_of(expr: &Expr) -> Option<&str> {
 }
 
 fn literal(value: &ScalarValue) -> Option<String> {
-    let kind = value.data_type();
+    let kind = of_values(&value.data_type()).clone();
     Some(match value {
         _ if value.is_null() => (!kind.is_nested()).then(|| "NULL".into())?,
         _ if kind.is_integer() => format!("to{kind}({value})"),

@@ -191,7 +191,7 @@ impl Planner<'_> {
                 true => {
                     format!("numbers({})", rows.iter().map(|rows| rows.num_rows()).sum::<usize>())
                 }
-                false => Reader::literal(&scan.columns, &rows).ok()?,
+                false => Reader::literal(&rows[0].schema(), &rows).ok()?,
             };
             sql += &format!(" UNION ALL SELECT {} FROM {table}", scan.select_list());
         }

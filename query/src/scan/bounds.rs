@@ -157,7 +157,7 @@ fn keys(filter: &Expr, table: Table) -> Option<(&'static str, Vec<Key>)> {
 fn indexed_column(expr: &Expr, table: Table) -> Option<&'static str> {
     let is_text = |kind: &DataType| match kind {
         DataType::List(item) => item.data_type().is_string(),
-        kind => kind.is_string(),
+        kind => crate::types::of_values(kind).is_string(),
     };
     match expr {
         Expr::Column(column) => table.indexed().iter().copied().find(|name| *name == column.name),
@@ -165,7 +165,7 @@ fn indexed_column(expr: &Expr, table: Table) -> Option<&'static str> {
             // A list that is cast to text is no longer an address.
             let name = indexed_column(&cast.expr, table)?;
             let was_list = table.schema().field_with_name(name).ok()?.data_type().is_nested();
-            (!was_list || cast.field.data_type().is_nested()).then_some(name)
+            (!was_list || matches!(cast.field.data_type(), DataType::List(_))).then_some(name)
         }
         Expr::ScalarFunction(call) if call.name() == "array_element" => {
             indexed_column(call.args.first()?, table)

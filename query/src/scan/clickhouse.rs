@@ -39,7 +39,7 @@ pub(crate) fn fetch(
 
 impl Scan {
     fn translator(&self) -> Option<Translator> {
-        let schema = self.table.schema();
+        let schema = crate::types::schema(self.table);
         let names = schema.fields().iter().map(|field| format!("`{}`", field.name())).collect();
         Some(Translator::new(Arc::new(DFSchema::try_from(schema).ok()?), names))
     }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::take_record_batch;
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -10,6 +11,7 @@ use slotflow_chain::rows::{span, tx_indexes};
 
 use super::{Parts, Scan, external};
 use crate::catalog::Held;
+use crate::types;
 
 /// With more of a block's transactions than this, filtering all of it is as quick as cutting it up.
 const MOST_SLICES: usize = 16;
@@ -30,7 +32,9 @@ pub(super) async fn add(scan: &Arc<Scan>, session: &dyn Session, parts: &mut Par
         parts.rows.extend(top.take(&scan.predicate(session)?, next).await?);
         return Ok(());
     }
-    for block in blocks.extract_if(.., |block| block.is_in_memory()) {
+    // A lookup takes next to nothing from each block.
+    for block in blocks.extract_if(.., |block| block.is_in_memory() && !scan.bounds.keys.is_empty())
+    {
         parts.rows.extend(scan.rows_of(&block)?);
     }
     if !blocks.is_empty() {
@@ -58,12 +62,25 @@ impl Scan {
         // A block that tops up an earlier copy leaves the index of its transactions to that one.
         let keys = keys.iter().filter(|_| all.is_whole());
         let found = keys.map(|keys| all.mentions().find(keys)).min_by_key(Vec::len);
-        let Some(found) = found.filter(|found| found.len() <= MOST_SLICES) else {
-            return Ok(vec![table.project(&self.projection)?]);
+        let spans = match found.filter(|found| found.len() <= MOST_SLICES) {
+            Some(found) => {
+                found.into_iter().map(|index| span(tx_indexes(table), index..=index)).collect()
+            }
+            None => vec![0..table.num_rows(); 1],
         };
-        let rows = found.into_iter().map(|index| span(tx_indexes(table), index..=index));
-        rows.map(|rows| Ok(table.project(&self.projection)?.slice(rows.start, rows.len())))
-            .collect()
+        let cut = |rows: std::ops::Range<usize>| {
+            // A slice of a list keeps all of its items, which would then all be converted.
+            let (columns, places) =
+                (table.project(&self.projection)?, rows.start as u32..rows.end as u32);
+            let is_all = rows.len() == table.num_rows();
+            let rows = if is_all {
+                columns
+            } else {
+                take_record_batch(&columns, &UInt32Array::from_iter_values(places))?
+            };
+            Ok(types::conform(&rows, &self.columns)?)
+        };
+        spans.into_iter().map(cut).collect()
     }
 
     /// Its rows that are not in the store and that pass its filters, unless they are over `limit` bytes.
@@ -79,8 +96,8 @@ impl Scan {
         let predicate = self.predicate(session)?;
         for block in blocks {
             for batch in self.rows_of(&block)? {
-                let batch = predicate.apply(batch)?;
-                bytes += crate::engine::size_of(&batch);
+                let batch = types::conform(&predicate.apply(batch)?, &types::plain(&self.columns))?;
+                bytes += types::size_of(&batch);
                 rows.extend((batch.num_rows() > 0).then_some(batch));
             }
             if bytes > limit {

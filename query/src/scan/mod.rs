@@ -32,7 +32,7 @@ pub(crate) use self::bounds::{Bounds, is_utc};
 pub(crate) use self::clickhouse::fetch;
 pub(crate) use self::parts::Parts;
 pub(crate) use self::top::{Top, add_hints};
-use crate::Snapshot;
+use crate::{Snapshot, types};
 
 /// What the scans of one query share.
 #[derive(Debug)]
@@ -71,7 +71,7 @@ impl Reading {
 #[derive(Debug, Clone)]
 pub(crate) struct TableAt {
     pub(crate) table: Table,
-    pub(crate) reading: Arc<Reading>,
+    reading: Option<Arc<Reading>>,
     /// The query needs only the first rows in some order.
     top: Option<Top>,
     /// It is joined by transaction to another table, which has these filters.
@@ -91,8 +91,13 @@ pub(crate) struct Scan {
 }
 
 impl TableAt {
-    pub(crate) fn new(table: Table, reading: Arc<Reading>) -> Self {
-        Self { table, reading, top: None, joined: None }
+    /// A table that can be planned with, and not yet read.
+    pub(crate) fn unbound(table: Table) -> Self {
+        Self { table, reading: None, top: None, joined: None }
+    }
+
+    pub(crate) fn bound_to(&self, reading: &Arc<Reading>) -> Self {
+        Self { reading: Some(reading.clone()), ..self.clone() }
     }
 
     /// The table that a node of a plan reads, if it is one of ours.
@@ -105,11 +110,13 @@ impl TableAt {
     }
 
     pub(crate) fn begin(&self, projection: Option<&[usize]>, filters: &[Expr]) -> Result<Scan> {
-        let Self { table, reading, top, joined } = self.clone();
+        let Self { table, reading: Some(reading), top, joined } = self.clone() else {
+            return plan_err!("a table cannot be read in this part of a query");
+        };
         if !reading.snapshot.keep.has(table) {
             return plan_err!("`{}` is not kept: the config's `store` drops it", table.name());
         }
-        let schema = table.schema();
+        let schema = types::schema(table);
         let projection =
             projection.map_or_else(|| (0..schema.fields().len()).collect(), <[usize]>::to_vec);
         let mut bounds = Bounds::of(table, filters);
@@ -129,7 +136,7 @@ impl TableAt {
 #[async_trait]
 impl TableProvider for TableAt {
     fn schema(&self) -> SchemaRef {
-        self.table.schema()
+        types::schema(self.table)
     }
 
     fn table_type(&self) -> TableType {

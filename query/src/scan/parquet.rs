@@ -7,17 +7,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::FieldRef;
 use bytes::Bytes;
 use datafusion::catalog::Session;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::stats::Precision;
 use datafusion::common::{Result, Statistics, internal_datafusion_err};
+use datafusion::config::TableParquetOptions;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{
     FileGroup, FileScanConfigBuilder, ParquetFileReaderFactory, ParquetSource,
 };
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use futures::future::{BoxFuture, FutureExt, ready, try_join_all};
@@ -34,6 +37,7 @@ use slotflow_sinks::DiskError;
 use slotflow_sinks::parquet::{Manifest, OpenFile, StoredFile};
 
 use super::{Parts, Scan, Top, external};
+use crate::types;
 
 /// The index is used if it leads to at most one transaction in this many, within these limits.
 const SELECTIVITY: u64 = 100;
@@ -137,7 +141,7 @@ impl Reader {
             .map(|column| columns.partition_point(|other| other < column));
         let order = order.collect_vec();
         let conform =
-            |rows: RecordBatch| Ok(rows.project(&order)?.with_schema(self.scan.columns.clone())?);
+            |rows: RecordBatch| Ok(types::conform(&rows.project(&order)?, &self.scan.columns)?);
         read(&columns).map_err(external)?.into_iter().map(conform).collect()
     }
 
@@ -175,13 +179,14 @@ impl Reader {
             .positions(keys, self.slots.clone(), descending)
             .map_err(external)?
             .peekable();
-        let mut least = 1;
+        let mut read = 0;
         let next = |missing: usize| {
             let mut take = || {
-                // Where few of them pass the filters, ever more are read at once.
-                let count = missing.max(least).min(CHUNK * self.threads);
-                least = (least * 4).min(CHUNK * self.threads);
+                // As many as should be enough, by how many rows those before them gave.
+                let count = (missing * (read + 1) * 5 / 4 / (top.rows - missing + 1)).max(read / 8);
+                let count = if read == 0 { missing } else { count }.clamp(1, CHUNK * self.threads);
                 let mut chunk: Vec<Position> = found.by_ref().take(count).try_collect()?;
+                read += chunk.len();
                 let last = chunk.last().map(|(slot, _)| *slot).filter(|_| !top.by_transaction());
                 while let Some(next) =
                     found.next_if(|next| next.as_ref().is_ok_and(|next| Some(next.0) == last))
@@ -232,12 +237,24 @@ fn scan_files(
     files: Vec<&Arc<StoredFile>>,
     threads: usize,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    let schema = scan.table.schema();
+    let schema = types::schema(scan.table);
     let rows = Precision::Exact(files.iter().map(|file| file.rows as usize).sum());
     let locate = |file: &Arc<StoredFile>| {
         PartitionedFile::new(file.path.to_string_lossy(), file.bytes).with_extension(file.clone())
     };
-    let source = ParquetSource::new(schema.clone()).with_enable_page_index(false);
+    // Filtering while reading pays when it spares the decoding of text or lists.
+    let is_filtered = |name: &str| {
+        scan.filters.iter().flat_map(Expr::column_refs).any(|column| column.name == name)
+    };
+    let is_spared =
+        |field: &FieldRef| !field.data_type().is_primitive() && !is_filtered(field.name());
+    let mut options = TableParquetOptions::default();
+    options.global.pushdown_filters =
+        !scan.filters.is_empty() && scan.columns.fields().iter().any(is_spared);
+    options.global.reorder_filters = true;
+    options.global.enable_rle_to_dictionary = true;
+    options.global.enable_page_index = false;
+    let source = ParquetSource::new(schema.clone()).with_table_parquet_options(options);
     let source = source.with_parquet_file_reader_factory(Arc::new(Files));
     let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source))
         .with_file_groups(

@@ -83,7 +83,8 @@ impl Run {
         let failure = std::cell::Cell::new(None);
         let entries = runs.iter().map(|run| {
             let read = |number: u64| {
-                let page = go_on().and_then(|()| run.page(number).map_err(io::Error::other));
+                let page =
+                    go_on().and_then(|()| run.page(number, Key::MAX).map_err(io::Error::other));
                 page.map_err(|error| failure.set(Some(error))).ok()
             };
             (0..run.pages()).map_while(read).flatten()
@@ -120,11 +121,12 @@ impl Run {
         open.file.read_exact_at(buffer, page * PAGE as u64).map_err(|error| self.file.fault(error))
     }
 
-    fn page(&self, number: u64) -> Result<Vec<Entry>, DiskError> {
+    /// Its entries, up to the first that is past `last`.
+    fn page(&self, number: u64, last: Key) -> Result<Vec<Entry>, DiskError> {
         let mut page = [0; PAGE];
         self.read(number, &mut page)?;
         let corrupt = |_| io::Error::new(io::ErrorKind::InvalidData, "a page is corrupt");
-        decode(&page).map_err(|error| self.file.fault(corrupt(error)))
+        decode(&page, last).map_err(|error| self.file.fault(corrupt(error)))
     }
 
     /// The last page that begins at or below `entry`, or else the first.
@@ -150,7 +152,7 @@ impl Run {
         let mut next = Some(start).filter(|&page| page < self.pages());
         let pages = std::iter::from_fn(move || {
             let number = next.take()?;
-            Some(self.page(number).map(|mut entries| {
+            Some(self.page(number, key).map(|mut entries| {
                 next = if descending {
                     number.checked_sub(1).filter(|_| entries.first() >= Some(wanted.start()))
                 } else {
@@ -240,7 +242,7 @@ fn first_entry(page: &[u8]) -> Entry {
     (entry.get_u64_le(), (entry.get_u64_le(), entry.get_u32_le()))
 }
 
-fn decode(page: &[u8; PAGE]) -> Result<Vec<Entry>, Corrupt> {
+fn decode(page: &[u8; PAGE], last: Key) -> Result<Vec<Entry>, Corrupt> {
     let mut head = &page[..];
     if head.get_u32_le() != crc32fast::hash(head) {
         return Err(Corrupt);
@@ -250,6 +252,9 @@ fn decode(page: &[u8; PAGE]) -> Result<Vec<Entry>, Corrupt> {
     let mut entries = Vec::with_capacity(count.into());
     entries.push((key, (slot, transaction)));
     for _ in 1..count {
+        if key > last {
+            break;
+        }
         let first = varints.varint()?;
         match first & 3 {
             TRANSACTION => transaction = transaction.wrapping_add((first >> 2) as u32),

@@ -4,6 +4,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::DataType;
 use itertools::Itertools;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
@@ -18,7 +19,7 @@ use quick_cache::sync::Cache;
 use slotflow_chain::Slot;
 use slotflow_chain::mentions::Position;
 use slotflow_chain::rows::{slots, span, tx_indexes};
-use slotflow_chain::tables::Table;
+use slotflow_chain::tables::{Table, with_text};
 
 use super::{Manifest, OpenFile, StoredFile};
 use crate::DiskError;
@@ -32,6 +33,8 @@ const TX_INDEX: usize = 2;
 /// A file's metadata.
 pub struct Footer {
     metadata: ArrowReaderMetadata,
+    /// The same, for reading text as views, which spares copying a dictionary to read a few rows.
+    as_views: ArrowReaderMetadata,
     /// The slots of each row group, in order and without overlap.
     pub(super) groups: Vec<RangeInclusive<Slot>>,
 }
@@ -63,7 +66,10 @@ impl Footer {
         };
         let groups: Option<_> = metadata.metadata().row_groups().iter().map(slots).collect();
         let groups = groups.ok_or(ParquetError::General("a row group has no slots".into()))?;
-        Ok(Self { metadata, groups })
+        let views =
+            ArrowReaderOptions::new().with_schema(with_text(metadata.schema(), DataType::Utf8View));
+        let as_views = ArrowReaderMetadata::try_new(metadata.metadata().clone(), views)?;
+        Ok(Self { metadata, as_views, groups })
     }
 
     /// As Parquet has it.
@@ -77,49 +83,6 @@ impl Footer {
         start..start + self.groups[start..].partition_point(|group| group.start() <= wanted.end())
     }
 
-    fn read(
-        &self,
-        file: &OpenFile,
-        groups: Vec<usize>,
-        columns: &[usize],
-        selection: Option<RowSelection>,
-    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
-        let rows = selection.as_ref().map_or(BATCH_ROWS, RowSelection::row_count);
-        let mask = ProjectionMask::roots(self.metadata.parquet_schema(), columns.iter().copied());
-        let builder =
-            ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), self.metadata.clone())
-                .with_row_groups(groups)
-                .with_projection(mask)
-                .with_batch_size(rows.clamp(1, BATCH_ROWS))
-                .with_row_selection_policy(RowSelectionPolicy::Selectors);
-        let builder = selection.into_iter().fold(builder, |b, rows| b.with_row_selection(rows));
-        Ok(builder.build()?.map(|batch| Ok(batch?)))
-    }
-
-    /// Reads the `key` columns of some row groups, and then the rows that `choose` finds by them.
-    fn read_chosen(
-        &self,
-        file: &OpenFile,
-        groups: Vec<usize>,
-        (key, columns): (&[usize], &[usize]),
-        choose: impl Fn(&RecordBatch) -> Vec<Range<usize>>,
-    ) -> Result<Vec<RecordBatch>> {
-        let (mut chosen, mut offset) = (Vec::new(), 0);
-        for keys in self.read(file, groups.clone(), key, None)? {
-            let keys = keys?;
-            chosen.extend(
-                choose(&keys).into_iter().map(|rows| offset + rows.start..offset + rows.end),
-            );
-            offset += keys.num_rows();
-        }
-        chosen.retain(|rows| !rows.is_empty());
-        if chosen.is_empty() {
-            return Ok(Vec::new());
-        }
-        let selection = RowSelection::from_consecutive_ranges(chosen.into_iter(), offset);
-        self.read(file, groups, columns, Some(selection))?.collect()
-    }
-
     pub(super) fn read_slots(
         &self,
         file: &OpenFile,
@@ -127,7 +90,13 @@ impl Footer {
         columns: &[usize],
     ) -> Result<Vec<RecordBatch>> {
         let choose = |keys: &RecordBatch| vec![span(slots(keys), wanted.clone())];
-        self.read_chosen(file, self.groups_in(wanted).collect(), (&[SLOT], columns), choose)
+        read_chosen(
+            file,
+            &self.metadata,
+            self.groups_in(wanted).collect(),
+            [&[SLOT], columns],
+            choose,
+        )
     }
 
     fn read_positions(
@@ -151,8 +120,49 @@ impl Footer {
                 .map(rows_of)
                 .collect()
         };
-        self.read_chosen(file, groups.collect(), (&[SLOT, TX_INDEX], columns), choose)
+        read_chosen(file, &self.as_views, groups.collect(), [&[SLOT, TX_INDEX], columns], choose)
     }
+}
+
+fn read(
+    file: &OpenFile,
+    metadata: &ArrowReaderMetadata,
+    groups: Vec<usize>,
+    columns: &[usize],
+    selection: Option<RowSelection>,
+) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+    let rows = selection.as_ref().map_or(BATCH_ROWS, RowSelection::row_count);
+    let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
+    let builder =
+        ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), metadata.clone())
+            .with_row_groups(groups)
+            .with_projection(mask)
+            .with_batch_size(rows.clamp(1, BATCH_ROWS))
+            .with_row_selection_policy(RowSelectionPolicy::Selectors);
+    let builder = selection.into_iter().fold(builder, |b, rows| b.with_row_selection(rows));
+    Ok(builder.build()?.map(|batch| Ok(batch?)))
+}
+
+/// Reads the `key` columns of some row groups, and then the rows that `choose` finds by them.
+fn read_chosen(
+    file: &OpenFile,
+    metadata: &ArrowReaderMetadata,
+    groups: Vec<usize>,
+    [key, columns]: [&[usize]; 2],
+    choose: impl Fn(&RecordBatch) -> Vec<Range<usize>>,
+) -> Result<Vec<RecordBatch>> {
+    let (mut chosen, mut offset) = (Vec::new(), 0);
+    for keys in read(file, metadata, groups.clone(), key, None)? {
+        let keys = keys?;
+        chosen.extend(choose(&keys).into_iter().map(|rows| offset + rows.start..offset + rows.end));
+        offset += keys.num_rows();
+    }
+    chosen.retain(|rows| !rows.is_empty());
+    if chosen.is_empty() {
+        return Ok(Vec::new());
+    }
+    let selection = RowSelection::from_consecutive_ranges(chosen.into_iter(), offset);
+    read(file, metadata, groups, columns, Some(selection))?.collect()
 }
 
 impl StoredFile {
@@ -183,7 +193,7 @@ impl Manifest {
         self.files_of(table, wanted.clone()).map(read).flatten_ok().collect()
     }
 
-    /// The rows of `table` that belong to some transactions, which are in order.
+    /// The rows of `table` that belong to some transactions, which are in order. Text is in views.
     pub fn read_positions(
         &self,
         table: Table,

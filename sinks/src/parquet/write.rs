@@ -1,8 +1,9 @@
 //! Writes one table's Parquet file.
 //!
 //! The layout serves lookups as well as scans. Reading one row costs its row group's dictionaries
-//! and one page of each column, so row groups hold only a few blocks and pages are small. A block
-//! is never split between row groups, so compaction can copy them without decoding.
+//! and one page of each column. So row groups hold only a few blocks, pages are small, and most
+//! dictionaries are not compressed, which would save a quarter of their size and triple the time of
+//! a lookup. A block is never split between row groups, so compaction can copy them as they are.
 
 use std::io::Write;
 
@@ -23,16 +24,37 @@ use slotflow_chain::tables::Table;
 use super::OpenFile;
 
 const PAGE_BYTES: usize = 32 << 10;
-const PAGE_ROWS: usize = 8192;
+const PAGE_ROWS: usize = 20_000;
 /// Enough for any row group but that of a record block.
 const DICTIONARY_BYTES: usize = 8 << 20;
 
-/// The rows of a row group: about those of 2,000 transactions.
+/// The rows of a row group: those of a few blocks.
 pub(super) fn group_rows(table: Table) -> usize {
     match table {
-        Table::Transactions => 2 << 10,
-        Table::Blocks | Table::Balances | Table::TokenBalances | Table::Rewards => 8 << 10,
-        Table::Instructions | Table::Logs => 24 << 10,
+        Table::Transactions => 4 << 10,
+        Table::Blocks | Table::TokenBalances | Table::Rewards => 8 << 10,
+        Table::Instructions | Table::Balances => 12 << 10,
+        Table::Logs => 24 << 10,
+    }
+}
+
+/// A column's encoding, unless it has a dictionary, and its compression.
+fn layout(table: Table, column: &str) -> (Option<Encoding>, Compression) {
+    let zstd = Compression::ZSTD(ZstdLevel::default());
+    match (table, column) {
+        (Table::Instructions, "signature") => (Some(Encoding::DELTA_BYTE_ARRAY), zstd),
+        (Table::Transactions, "accounts" | "recent_blockhash")
+        | (Table::TokenBalances, "account") => (None, zstd),
+        (_, "tx_index" | "transaction_index") => {
+            (Some(Encoding::DELTA_BINARY_PACKED), Compression::UNCOMPRESSED)
+        }
+        (_, "pre" | "post") => (Some(Encoding::PLAIN), Compression::LZ4_RAW),
+        (_, "signature" | "cosignatures" | "blockhash" | "parent_hash" | "lookups")
+        | (_, "data" | "message" | "frames" | "raw" | "return_data")
+        | (_, "pre_amount" | "post_amount" | "pre_balances" | "post_balance") => {
+            (Some(Encoding::PLAIN), zstd)
+        }
+        _ => (None, Compression::UNCOMPRESSED),
     }
 }
 
@@ -43,7 +65,6 @@ fn properties(table: Table) -> Result<WriterProperties> {
         Ok(SortingColumn { column_idx, descending: false, nulls_first: false })
     });
     let mut properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::try_new(1)?))
         .set_data_page_size_limit(PAGE_BYTES)
         .set_data_page_row_count_limit(PAGE_ROWS)
         .set_dictionary_page_size_limit(DICTIONARY_BYTES)
@@ -58,20 +79,15 @@ fn properties(table: Table) -> Result<WriterProperties> {
         if kind.is_primitive() {
             properties = properties.set_column_statistics_enabled(path(), EnabledStatistics::Chunk);
         }
-        let encoding = match name {
-            "program_id" => {
-                properties = properties.set_column_bloom_filter_max_ndv(path(), 512);
-                continue;
-            }
-            "signature" if table == Table::Instructions => Encoding::DELTA_BYTE_ARRAY,
-            "tx_index" | "transaction_index" => Encoding::DELTA_BINARY_PACKED,
-            "signature" | "cosignatures" | "data" | "message" | "frames" | "raw" | "lookups"
-            | "return_data" | "blockhash" | "parent_hash" | "pre" | "post" | "pre_amount"
-            | "post_amount" | "pre_balances" | "post_balance" => Encoding::PLAIN,
-            _ => continue,
-        };
-        properties = properties.set_column_dictionary_enabled(path(), false);
-        properties = properties.set_column_encoding(path(), encoding);
+        if name == "program_id" {
+            properties = properties.set_column_bloom_filter_max_ndv(path(), 512);
+        }
+        let (encoding, compression) = layout(table, name);
+        properties = properties.set_column_compression(path(), compression);
+        if let Some(encoding) = encoding {
+            properties = properties.set_column_dictionary_enabled(path(), false);
+            properties = properties.set_column_encoding(path(), encoding);
+        }
     }
     Ok(properties.build())
 }

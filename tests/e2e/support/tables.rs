@@ -1,5 +1,7 @@
 //! What history should hold, by the plain model.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use slotflow_sources::simulator::SimulatedBlock;
 
@@ -48,15 +50,17 @@ pub async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
         }
     }
     for (table, order, expected) in [
-        ("blocks", "1", blocks),
-        ("transactions", "1, 2", transactions),
-        ("instructions", "1, 2, 3", instructions),
+        ("blocks", "slot", blocks),
+        ("transactions", "slot, tx_index", transactions),
+        ("instructions", "slot, tx_index, ordinal", instructions),
         ("logs", "slot, tx_index, log_index", logs),
         ("balances", "slot, tx_index, account", balances),
         ("token_balances", "slot, tx_index, account", token_balances),
         ("rewards", "slot, reward_index", rewards),
     ] {
-        let columns = expected[0].as_object().unwrap().keys().map(|name| match name.as_str() {
+        let names: BTreeSet<&String> =
+            expected.iter().flat_map(|row| row.as_object().unwrap().keys()).collect();
+        let columns = names.into_iter().map(|name| match name.as_str() {
             "time" => "to_unixtime(block_time) AS time",
             name => name,
         });
@@ -64,7 +68,19 @@ pub async fn assert_holds(server: &Server, chain: &[SimulatedBlock]) {
             "SELECT {} FROM {table} ORDER BY {order}",
             columns.collect::<Vec<_>>().join(", ")
         );
-        assert_same(&server.rows(&sql).await, &expected, table);
+        // The model leaves out what is null.
+        let known = |rows: Vec<Value>| -> Vec<Value> {
+            let known = |row: Value| {
+                row.as_object()
+                    .unwrap()
+                    .clone()
+                    .into_iter()
+                    .filter(|(_, value)| !value.is_null())
+                    .collect()
+            };
+            rows.into_iter().map(known).collect()
+        };
+        assert_same(&known(server.rows(&sql).await), &known(expected), table);
     }
     let view = server.get("/views/program_activity?commitment=finalized").await;
     assert_same(view["rows"].as_array().unwrap(), &reference::program_activity(chain), "the view");

@@ -1,0 +1,178 @@
+//! Turns a query into a running plan over one snapshot.
+//!
+//! DataFusion's session is built once, over tables that are only names and columns. A plan is bound
+//! to its snapshot after it is optimized. For a lookup, optimizing costs more than reading does, so
+//! that gets only the rules that it needs.
+
+use std::sync::Arc;
+
+use datafusion::catalog::{
+    CatalogProvider, MemoryCatalogProvider, MemorySchemaProvider, SchemaProvider,
+};
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::datasource::{MemTable, provider_as_source};
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{
+    SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
+};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::physical_plan::execute_stream;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use slotflow_chain::tables::Table;
+use slotflow_operators::activity;
+use slotflow_sinks::Contents;
+
+use crate::dialect;
+use crate::engine::MEMORY_LIMIT;
+use crate::pushdown::push_down;
+use crate::scan::{Reading, TableAt, add_hints};
+
+const CATALOG: &str = "slotflow";
+const TABLES: &str = "public";
+pub(crate) const VIEWS: &str = "views";
+
+const LOOKUP_RULES: [&str; 5] = [
+    "simplify_expressions",
+    "eliminate_filter",
+    "push_down_limit",
+    "push_down_filter",
+    "optimize_projections",
+];
+const LOOKUP_PHYSICAL_RULES: [&str; 5] = [
+    "OutputRequirements",
+    "FilterPushdown",
+    "EnsureRequirements",
+    "EnsureCooperative",
+    "SanityCheckPlan",
+];
+
+pub(crate) struct Planner {
+    /// Makes logical plans.
+    pub(crate) context: SessionContext,
+    for_lookups: SessionState,
+    tasks: Arc<TaskContext>,
+}
+
+impl Planner {
+    pub(crate) fn new() -> Result<Self> {
+        let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_limit(MEMORY_LIMIT, 1.0)
+            .with_disk_manager_builder(no_spilling);
+        let config = SessionConfig::new()
+            .with_default_catalog_and_schema(CATALOG, TABLES)
+            .with_create_default_catalog_and_schema(false)
+            .with_information_schema(true);
+        let builder = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(environment.build_arc()?);
+        let mut state = builder.with_default_features().build();
+        dialect::install(&mut state)?;
+
+        let (tables, views) = (MemorySchemaProvider::new(), MemorySchemaProvider::new());
+        for table in Table::ALL {
+            tables.register_table(table.name().into(), Arc::new(TableAt::unbound(table)))?;
+        }
+        views.register_table(
+            activity::NAME.into(),
+            Arc::new(MemTable::try_new(activity::schema(), vec![Vec::new()])?),
+        )?;
+        let catalog = MemoryCatalogProvider::new();
+        catalog.register_schema(TABLES, Arc::new(tables))?;
+        catalog.register_schema(VIEWS, Arc::new(views))?;
+        state.catalog_list().register_catalog(CATALOG.into(), Arc::new(catalog));
+
+        let logical = state.optimizers().iter().filter(|rule| LOOKUP_RULES.contains(&rule.name()));
+        let physical = state
+            .physical_optimizers()
+            .iter()
+            .filter(|rule| LOOKUP_PHYSICAL_RULES.contains(&rule.name()));
+        let mut for_lookups = SessionStateBuilder::new_from_existing(state.clone())
+            .with_optimizer_rules(logical.cloned().collect())
+            .with_physical_optimizer_rules(physical.cloned().collect())
+            .build();
+        for_lookups.config_mut().options_mut().optimizer.max_passes = 1;
+        Ok(Self {
+            tasks: state.task_ctx(),
+            context: SessionContext::new_with_state(state),
+            for_lookups,
+        })
+    }
+
+    pub(crate) async fn execute(
+        &self,
+        plan: LogicalPlan,
+        reading: &Arc<Reading>,
+    ) -> Result<SendableRecordBatchStream> {
+        let mut state = self.context.state();
+        if is_lookup(&plan) {
+            state = self.for_lookups.clone();
+            state.mark_start_execution();
+        }
+        let mut plan = state.optimize(&plan)?;
+        if !matches!(plan, LogicalPlan::Explain(_)) {
+            plan = bind(plan, reading)?;
+            if let Contents::ClickHouse(reader) = &reading.snapshot.committed.contents {
+                plan = push_down(plan, reader, reading.budget, &state)?;
+            }
+            plan = add_hints(plan)?;
+        }
+        execute_stream(
+            state.query_planner().create_physical_plan(&plan, &state).await?,
+            self.tasks.clone(),
+        )
+    }
+}
+
+/// Whether it only picks and orders some rows of one table, by a filter on an indexed column.
+fn is_lookup(mut plan: &LogicalPlan) -> bool {
+    let is_plain = |expr: &Expr| matches!(expr, Expr::Column(_));
+    loop {
+        plan = match plan {
+            LogicalPlan::Limit(limit) => &limit.input,
+            LogicalPlan::Sort(sort) if sort.expr.iter().all(|key| is_plain(&key.expr)) => {
+                &sort.input
+            }
+            LogicalPlan::Projection(projection) if projection.expr.iter().all(is_plain) => {
+                &projection.input
+            }
+            LogicalPlan::Filter(filter) => {
+                let LogicalPlan::TableScan(scan) = &*filter.input else { return false };
+                let indexed = TableAt::of(scan).map_or(&[][..], |table| table.table.indexed());
+                let is_subquery = |expr: &Expr| {
+                    Ok(matches!(
+                        expr,
+                        Expr::Exists(_)
+                            | Expr::InSubquery(_)
+                            | Expr::ScalarSubquery(_)
+                            | Expr::SetComparison(_)
+                    ))
+                };
+                return filter
+                    .predicate
+                    .column_refs()
+                    .iter()
+                    .any(|column| indexed.contains(&&*column.name))
+                    && filter.predicate.exists(is_subquery).is_ok_and(|found| !found);
+            }
+            _ => return false,
+        }
+    }
+}
+
+fn bind(plan: LogicalPlan, reading: &Arc<Reading>) -> Result<LogicalPlan> {
+    let bind = |mut node: LogicalPlan| {
+        let LogicalPlan::TableScan(scan) = &mut node else { return Ok(Transformed::no(node)) };
+        if let Some(table) = TableAt::of(scan) {
+            scan.source = provider_as_source(Arc::new(table.bound_to(reading)));
+        } else if scan.table_name.schema() == Some(VIEWS) {
+            let rows = vec![vec![activity::to_batch(reading.snapshot.activity.iter())]];
+            scan.source =
+                provider_as_source(Arc::new(MemTable::try_new(activity::schema(), rows)?));
+        }
+        Ok(Transformed::yes(node))
+    };
+    Ok(plan.transform_down_with_subqueries(bind)?.data)
+}
