@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use slotflow_chain::{Slot, SlotSet};
+use slotflow_chain::{Coverage, Slot, SlotSet};
 use slotflow_dataflow::history::History;
 use slotflow_sinks::{Retention, Store};
 use slotflow_sources::SourceMonitor;
 use slotflow_sources::ingest::{Ingest, Source};
+use slotflow_sources::rpc::RpcSource;
 
 use crate::config::{Config, StoreConfig};
 use crate::server::{say, stop_on_signal};
@@ -53,6 +54,13 @@ pub async fn run(mut config: Config, is_dry_run: bool) -> anyhow::Result<()> {
     }
     let Some(mut opened) = opened else { return Ok(()) };
 
+    for (filter, slots) in coverage.parts().iter().map(|part| (&part.filter, &part.slots)) {
+        ensure!(
+            config.filter.includes(filter)
+                || !damaged.intervals().any(|(first, last)| slots.overlaps(first..=last)),
+            "nothing was changed: damaged slots hold more than this config keeps, so repair with one that keeps as much"
+        );
+    }
     let mut sources = Vec::new();
     if let Some((first, last)) = wanted.first().zip(wanted.last()) {
         for (name, source) in config.sources {
@@ -72,12 +80,11 @@ pub async fn run(mut config: Config, is_dry_run: bool) -> anyhow::Result<()> {
                 .map_err(anyhow::Error::msg)
                 .with_context(|| format!("source {name}"))?;
         }
-        // Damaged rows are better than none, so they go only if their blocks can be had.
-        if let (Some(slot), Some((name, Source::Rpc(rpc)))) = (damaged.first(), sources.first()) {
-            ensure!(
-                rpc.reaches(slot).await,
-                "source {name} does not go back to slot {slot}, so nothing was changed"
-            );
+        for (name, source) in &sources {
+            if let Source::Rpc(rpc) = source {
+                let vetted = vet(rpc, coverage, &damaged).await;
+                vetted.with_context(|| format!("nothing was changed: source {name}"))?;
+            }
         }
     }
     if damaged.first().is_some() {
@@ -110,6 +117,21 @@ pub async fn run(mut config: Config, is_dry_run: bool) -> anyhow::Result<()> {
     list("missing", left.iter().copied().map(span).collect());
     ensure!(left.is_empty(), "{} could not be filled", count(left.len() as u64, "gap"));
     say("the store is whole");
+    Ok(())
+}
+
+/// Damaged rows are better than none, so they go only if their blocks can be had as they were.
+async fn vet(rpc: &RpcSource, stored: &Coverage, damaged: &SlotSet) -> anyhow::Result<()> {
+    let Some((last, hash)) = stored.last().zip(stored.head_hash()) else { return Ok(()) };
+    let theirs = rpc.block_hash(last).await;
+    ensure!(
+        theirs.as_ref().is_none_or(|theirs| theirs == hash),
+        "it has another block in slot {last}: is it of another cluster?"
+    );
+    if let Some(first) = damaged.first() {
+        ensure!(rpc.reaches(first).await, "it does not go back to slot {first}");
+        ensure!(theirs.is_some(), "it does not have the store's last block, in slot {last}");
+    }
     Ok(())
 }
 

@@ -109,7 +109,7 @@ impl Opened {
         let (catalog, coverage) = Catalog::new(store.committed(), recovered, filter);
         let queries = QueryThreads::new()?;
         let engine = queries.engine(catalog)?;
-        let ((is_full, when_full), (lost, when_lost)) =
+        let ((must_wait, when_waiting), (lost, when_lost)) =
             (watch::channel(false), mpsc::unbounded_channel());
         let disk = Disk { folder: path, reserve: min_free };
         let (history, keeper) = History::new(Setup {
@@ -120,10 +120,10 @@ impl Opened {
             tally,
             engine: engine.clone(),
             workers,
-            is_full,
+            must_wait,
             lost,
         });
-        let shortage = Shortage { is_full: when_full, lost: when_lost };
+        let shortage = Shortage { must_wait: when_waiting, lost: when_lost };
         Ok(Storage { coverage, engine, history, shortage, keeper: tokio::spawn(keeper), queries })
     }
 }

@@ -10,9 +10,10 @@ use crate::{BlockHash, BlockHeader, Filter, Slot, SlotSet};
 
 /// The slots that were taken in under one filter.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct Part {
-    filter: Arc<Filter>,
-    slots: SlotSet,
+    pub filter: Arc<Filter>,
+    pub slots: SlotSet,
 }
 
 /// The slots that history accounts for, as blocks or as proven skips, each with the filter that it
@@ -168,8 +169,8 @@ impl Coverage {
         for part in self.parts.iter().filter(|part| part.filter.includes(filter)) {
             covered.extend(part.slots.intervals());
         }
-        let mut extent =
-            Extent { covered, first: self.first(), last: self.last(), ..Extent::default() };
+        let first = self.first().filter(|_| self.kept_from == 0);
+        let mut extent = Extent { covered, first, last: self.last(), ..Extent::default() };
         extent.expire_below(self.kept_from);
         extent
     }

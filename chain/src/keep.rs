@@ -20,7 +20,7 @@ pub struct Keep {
     pub dropped_accounts: BTreeSet<Address>,
     /// These tables get no rows.
     pub dropped_tables: BTreeSet<Table>,
-    /// Votes are stored, and not only counted.
+    /// Votes are stored, and not only counted, whatever `accounts` has.
     pub votes: bool,
 }
 
@@ -50,8 +50,8 @@ impl Keep {
 
     /// Whether it keeps the transaction.
     pub fn takes(&self, transaction: &Transaction<'_>) -> bool {
-        (self.votes || !transaction.is_vote())
-            && (self.accounts.is_empty() || involves(transaction, &self.accounts))
+        let is_listed = || self.accounts.is_empty() || involves(transaction, &self.accounts);
+        (if transaction.is_vote() { self.votes } else { is_listed() })
             && (self.dropped_accounts.is_empty() || !involves(transaction, &self.dropped_accounts))
     }
 

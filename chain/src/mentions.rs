@@ -4,10 +4,10 @@
 //! it. Hashes can collide, so whoever uses it still compares the rows that it leads to.
 
 use arrow::array::{AsArray, RecordBatch, StringArray};
-use arrow::datatypes::UInt32Type;
 use twox_hash::XxHash64;
 
 use crate::Slot;
+use crate::rows::tx_indexes;
 use crate::tables::Table;
 
 /// The hash of a signature's or an address's text.
@@ -21,6 +21,9 @@ const HASHED: [(Table, &[&str]); 2] = [
     (Table::Transactions, &["signature", "cosignatures", "accounts"]),
     (Table::TokenBalances, &["pre_owner", "post_owner", "pre_mint", "post_mint"]),
 ];
+
+/// A transaction that could not be read in full may concern anyone, and is filed under this text.
+pub const MALFORMED: &str = "malformed";
 
 /// The key of some base58 text. Stored indexes depend on it.
 pub fn key_of(text: &str) -> Key {
@@ -37,12 +40,12 @@ impl Mentions {
     pub fn of<'a>(rows: impl Fn(Table) -> &'a RecordBatch) -> Self {
         // Wide integers sort faster than pairs.
         let mut packed: Vec<u128> = Vec::new();
+        let mut add = |text: &str, index: u32| {
+            packed.push(u128::from(key_of(text)) << 32 | u128::from(index))
+        };
         for (table, columns) in HASHED {
             let rows = rows(table);
-            let indexes = rows["tx_index"].as_primitive::<UInt32Type>().values();
-            let mut add = |text: &str, index: u32| {
-                packed.push(u128::from(key_of(text)) << 32 | u128::from(index));
-            };
+            let indexes = tx_indexes(rows);
             for column in columns.iter().map(|&name| &rows[name]) {
                 let Some(lists) = column.as_list_opt::<i32>() else {
                     let texts = column.as_string::<i32>().iter().zip(indexes);
@@ -55,6 +58,10 @@ impl Mentions {
                 }
             }
         }
+        let transactions = rows(Table::Transactions);
+        let causes =
+            transactions["malformed"].as_string::<i32>().iter().zip(tx_indexes(transactions));
+        causes.filter(|(cause, _)| cause.is_some()).for_each(|(_, &index)| add(MALFORMED, index));
         packed.sort_unstable();
         packed.dedup();
         Self(packed.into_iter().map(|pair| ((pair >> 32) as Key, pair as u32)).collect())

@@ -1,10 +1,13 @@
-//! Finding and ordering rows of any table by their place on the chain.
+//! Finding, ordering and converting the rows of any table.
 
 use std::ops::{Range, RangeInclusive};
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take_record_batch};
-use arrow::datatypes::{UInt32Type, UInt64Type};
+use arrow::array::{AsArray, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::compute::{
+    CastOptions, SortColumn, cast_with_options, concat_batches, lexsort_to_indices,
+    take_record_batch,
+};
+use arrow::datatypes::{SchemaRef, UInt32Type, UInt64Type};
 use arrow::error::ArrowError;
 
 use crate::Slot;
@@ -44,4 +47,13 @@ pub fn merge(table: Table, mut parts: Vec<RecordBatch>) -> Result<RecordBatch, A
     let key: Vec<SortColumn> = table.key().iter().map(column).collect();
     let order: UInt32Array = lexsort_to_indices(&key, None)?;
     if order.values().is_sorted() { Ok(rows) } else { take_record_batch(&rows, &order) }
+}
+
+/// The first columns of some rows, in the types and under the names of `schema`.
+pub fn conform(rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
+    let exact = CastOptions { safe: false, ..CastOptions::default() };
+    let pairs = rows.columns().iter().zip(schema.fields());
+    let columns = pairs.map(|(column, field)| cast_with_options(column, field.data_type(), &exact));
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)
 }

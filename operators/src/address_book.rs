@@ -34,23 +34,20 @@ impl AddressText {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct AddressBook {
     current: Vec<AddressText>,
     cache: Vec<(Address, AddressText)>,
     scratch: Vec<u8>,
 }
 
-impl Default for AddressBook {
-    fn default() -> Self {
-        let mut scratch = Vec::new();
-        let filler = ([0; 32], AddressText::new(&[0; 32], &mut scratch));
-        Self { current: Vec::new(), cache: vec![filler; CACHE_ENTRIES], scratch }
-    }
-}
-
 impl AddressBook {
     /// Turns to a new transaction.
     pub(crate) fn open(&mut self, transaction: &Transaction<'_>) {
+        if self.cache.is_empty() {
+            self.cache =
+                vec![([0; 32], AddressText::new(&[0; 32], &mut self.scratch)); CACHE_ENTRIES];
+        }
         self.current.clear();
         self.current.resize(transaction.outline.accounts.len(), AddressText::UNSET);
     }

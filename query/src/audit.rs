@@ -20,7 +20,7 @@ use crate::{Engine, QueryError, Snapshot};
 
 const WINDOW: Slot = 20_000;
 
-/// Something wrong with the rows of some slots.
+/// Something wrong with some blocks. Its slots include those that they prove skipped.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Fault {
@@ -53,7 +53,8 @@ pub struct Audit {
     pub rows: u64,
     /// The slots that the blocks account for.
     linked: SlotSet,
-    previous: Option<(Slot, String)>,
+    /// The last block: the first slot that it accounts for, its own, and its hash.
+    previous: Option<(Slot, Slot, String)>,
 }
 
 /// For each slot, some numbers.
@@ -93,32 +94,40 @@ impl Audit {
             );
             figures.insert(table, by_slot(&run(sql).await?)?);
         }
-        links.iter().for_each(|blocks| self.check_links(blocks));
+        let starts: BTreeMap<Slot, Slot> =
+            links.iter().flat_map(|blocks| self.check_links(blocks)).collect();
         for &slot in figures.values().flat_map(BTreeMap::keys).sorted().dedup() {
             let figure = |table: Table, column: usize| *figures[&table].get(&slot)?.get(column)?;
             self.rows += Table::ALL.into_iter().filter_map(|table| figure(table, 0)).sum::<u64>();
             let what = miscount(&store.coverage, slot, figure);
-            self.faults.extend(what.map(|what| Fault { slots: slot..=slot, what }));
+            self.faults.extend(
+                what.map(|what| Fault { slots: *starts.get(&slot).unwrap_or(&slot)..=slot, what }),
+            );
         }
         Ok(())
     }
 
-    fn check_links(&mut self, blocks: &RecordBatch) {
+    /// Returns each block's slot, and the first that it accounts for.
+    fn check_links(&mut self, blocks: &RecordBatch) -> Vec<(Slot, Slot)> {
+        let mut starts = Vec::new();
         let parents = blocks["parent_slot"].as_primitive::<UInt64Type>().values();
         let [hashes, parent_hashes] =
             ["blockhash", "parent_hash"].map(|name| blocks[name].as_string::<i32>());
         for (row, (&slot, &parent)) in rows::slots(blocks).iter().zip(parents).enumerate() {
             self.blocks += 1;
-            self.linked.insert(parent.saturating_add(1).min(slot)..=slot);
-            let previous = self.previous.replace((slot, hashes.value(row).into()));
-            if let Some((below, hash)) =
-                previous.filter(|(below, _)| parent <= *below && *below < slot)
+            let start = parent.saturating_add(1).min(slot);
+            starts.push((slot, start));
+            self.linked.insert(start..=slot);
+            let previous = self.previous.replace((start, slot, hashes.value(row).into()));
+            if let Some((first, below, hash)) =
+                previous.filter(|(_, below, _)| parent <= *below && *below < slot)
                 && (below, hash.as_str()) != (parent, parent_hashes.value(row))
             {
                 let what = format!("the block in {slot} is not a child of the one in {below}");
-                self.faults.push(Fault { slots: below..=slot, what });
+                self.faults.push(Fault { slots: first..=slot, what });
             }
         }
+        starts
     }
 
     /// Ends the audit of a store that had this coverage when it began, and now starts at `kept_from`.

@@ -284,9 +284,14 @@ impl Catalog {
         Ok(())
     }
 
-    /// Says why the journal takes no blocks, or that it does again.
-    pub fn set_journal_error(&self, error: Option<String>) {
-        self.state.lock().journal_error = error;
+    /// Says why the journal takes no blocks, or that it does again. Returns what was said before.
+    pub fn set_journal_error(&self, error: Option<String>) -> Option<String> {
+        std::mem::replace(&mut self.state.lock().journal_error, error)
+    }
+
+    /// How much of the journal the store does not hold yet.
+    pub fn unstored_bytes(&self) -> usize {
+        self.state.lock().unstored.iter().map(|block| block.entry.size()).sum()
     }
 
     /// The finalized blocks that the store does not hold yet, oldest first.

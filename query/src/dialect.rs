@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion::common::{DFSchema, Result, plan_err};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, binary_expr};
@@ -65,6 +65,7 @@ impl ExprPlanner for WideArithmetic {
             BinaryOperator::Plus => Operator::Plus,
             BinaryOperator::Minus => Operator::Minus,
             BinaryOperator::Multiply => Operator::Multiply,
+            BinaryOperator::Divide => Operator::Divide,
             _ => return Ok(PlannerResult::Original(expr)),
         };
         let integer = |side: &Expr| side.get_type(schema).ok().filter(DataType::is_integer);
@@ -74,6 +75,19 @@ impl ExprPlanner for WideArithmetic {
         else {
             return Ok(PlannerResult::Original(expr));
         };
+        if op == Operator::Divide {
+            // With one side signed and one of 64 unsigned bits, the quotient would have a fraction.
+            let is_natural = |(side, kind): (&Expr, &DataType)| {
+                kind.is_unsigned_integer()
+                    || matches!(side.as_literal(), Some(ScalarValue::Int64(Some(0..))))
+            };
+            let is_unsigned = kinds.contains(&DataType::UInt64)
+                && [&expr.left, &expr.right].into_iter().zip(&kinds).all(is_natural);
+            let kind = if is_unsigned { DataType::UInt64 } else { DataType::Int64 };
+            return Ok(PlannerResult::Planned(
+                cast(expr.left, kind.clone()) / cast(expr.right, kind),
+            ));
+        }
         let [left, right] =
             [expr.left, expr.right].map(|side| cast(side, DataType::Decimal128(20, 0)));
         let wide = binary_expr(left, op, right);

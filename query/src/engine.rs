@@ -12,6 +12,7 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{SessionContext, ident, lit};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
+use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, Commitment, Slot};
 use slotflow_operators::activity;
@@ -114,10 +115,17 @@ impl Engine {
     }
 
     /// The next few finalized blocks from the slot `from` on, rebuilt from their rows, and the slot
-    /// up to which history has had its say. There are none only if it has no more.
-    pub fn blocks(&self, from: Slot) -> Running<(Vec<Arc<Block>>, Option<Slot>)> {
+    /// up to which history has had its say. There are none only if it has no more. They may lack the
+    /// transactions that mention none of `addresses`.
+    pub fn blocks(
+        &self,
+        from: Slot,
+        addresses: Option<Arc<[String]>>,
+    ) -> Running<(Vec<Arc<Block>>, Option<Slot>)> {
         let snapshot = self.catalog.snapshot(Commitment::Finalized);
-        self.spawn(async move { Ok((snapshot.blocks(from).await?, snapshot.extent.reach())) })
+        self.spawn(async move {
+            Ok((snapshot.blocks(from, addresses.as_deref()).await?, snapshot.extent.reach()))
+        })
     }
 
     /// The highest finalized block that is older than `time`, in Unix seconds.
@@ -224,7 +232,7 @@ async fn collect(
 
     let (mut batches, mut rows, mut bytes) = (Vec::new(), 0, 0);
     while let Some(batch) = stream.try_next().await? {
-        let batch = types::conform(&batch, &schema).map_err(DataFusionError::from)?;
+        let batch = conform(&batch, &schema).map_err(DataFusionError::from)?;
         (rows, bytes) = (rows + batch.num_rows(), bytes + types::size_of(&batch));
         if reading.budget.is_some() && (rows > RESULT_ROWS || bytes > RESULT_BYTES) {
             return Err(QueryError::TooLarge);

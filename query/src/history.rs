@@ -8,38 +8,66 @@ use datafusion::common::Result;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use itertools::Itertools;
+use slotflow_chain::mentions::{MALFORMED, Position, key_of};
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, Slot, rows};
 use slotflow_operators::rows::rebuild;
 use slotflow_sinks::Contents;
+use slotflow_sinks::clickhouse::Reader;
 
+use crate::pushdown::quote;
 use crate::scan::external;
 use crate::{QueryError, Snapshot};
 
-/// One read ends with the block that takes it past this many transactions, or after this many slots.
+/// One read takes about this many transactions at most, from at most this many slots.
 const TRANSACTIONS: usize = 4096;
 const SLOTS: Slot = 512;
+const SLOTS_BY_INDEX: Slot = 8192;
+/// Each address costs a search of the index in every read.
+const MOST_ADDRESSES: usize = 2000;
+
+/// The columns that every table of transactions begins with.
+const PLACE: [usize; 2] = [0, 2];
 
 impl Snapshot {
-    /// Its next few blocks from the slot `from` on, or none if it has no more.
-    pub(crate) async fn blocks(&self, mut from: Slot) -> Result<Vec<Arc<Block>>, QueryError> {
+    /// Its next few blocks from the slot `from` on, or none if it has no more. They may lack the
+    /// transactions that mention none of `addresses`.
+    pub(crate) async fn blocks(
+        &self,
+        mut from: Slot,
+        addresses: Option<&[String]>,
+    ) -> Result<Vec<Arc<Block>>, QueryError> {
+        // Where a table was added to stored blocks, its part of the index is not with the others'.
+        let is_indexed =
+            self.committed.coverage.filters().all(|filter| filter.keep.has(Table::TokenBalances));
+        let addresses = addresses.filter(|list| {
+            list.len() <= MOST_ADDRESSES && (is_indexed || !self.keep.has(Table::TokenBalances))
+        });
         from = from.max(self.extent.first().unwrap_or(0));
         while let Some((first, last)) =
             self.extent.covered().intervals().find(|&(_, last)| last >= from)
         {
             let first = first.max(from);
-            let last = last.min(first.saturating_add(SLOTS));
-            let counted = self.read(Table::Transactions, first..=last, &[0]).await?;
-            let slots = counted.iter().flat_map(rows::slots).sorted();
-            let last = slots.copied().nth(TRANSACTIONS).unwrap_or(last);
+            let last = last.min(first.saturating_add(if addresses.is_some() {
+                SLOTS_BY_INDEX
+            } else {
+                SLOTS
+            }));
+            let mut stored = self.stored_transactions(first..=last, addresses).await?;
+            let (last, is_all_listed) = self.end_of_read(first..=last, &stored);
+            stored.retain(|(slot, _)| *slot <= last);
+            let only = addresses.filter(|_| is_all_listed).map(|_| &stored[..]);
 
-            let read = async |table: Table| {
+            let held = self.held().filter(|block| (first..=last).contains(&block.header().slot));
+            let held: Vec<_> = held.map(|block| block.rows()).try_collect().map_err(external)?;
+            let read = async |table: Table| -> Result<RecordBatch> {
                 let columns = (0..table.schema().fields().len()).collect_vec();
-                Result::Ok(rows::merge(table, self.read(table, first..=last, &columns).await?)?)
+                let only = only.filter(|_| !table.indexed().is_empty());
+                let mut parts = self.read_stored(table, first..=last, only, &columns).await?;
+                parts.extend(held.iter().map(|rows| rows[table].clone()));
+                Ok(rows::merge(table, parts)?)
             };
-            let tables: Vec<RecordBatch> = try_join_all(Table::ALL.map(read))
-                .await
-                .map_err(|error: datafusion::common::DataFusionError| error)?;
+            let tables = try_join_all(Table::ALL.map(read)).await?;
             let blocks = rebuild(&tables.try_into().expect("one batch for each table"))?;
             match last.checked_add(1) {
                 Some(next) if blocks.is_empty() => from = next,
@@ -49,35 +77,129 @@ impl Snapshot {
         Ok(Vec::new())
     }
 
-    /// Some columns of a table's rows in some slots. Each batch is in chain order.
-    async fn read(
+    /// The last of `slots` to read, and whether `stored` has all that it should up to there.
+    fn end_of_read(&self, slots: RangeInclusive<Slot>, stored: &[Position]) -> (Slot, bool) {
+        let held = self
+            .held()
+            .map(|block| (block.header().slot, block.header().transaction_count as usize));
+        let counts = held.filter(|(slot, _)| slots.contains(slot)).sorted();
+        let mut total = 0;
+        let one_too_many =
+            counts.merge(stored.iter().map(|&(slot, _)| (slot, 1))).find(|(_, count)| {
+                total += count;
+                total > TRANSACTIONS
+            });
+        match one_too_many {
+            None => (*slots.end(), true),
+            Some((slot, _)) if slot > *slots.start() => (slot - 1, true),
+            Some((slot, _)) => (slot, false),
+        }
+    }
+
+    /// The store's first transactions in `slots`, and one more than a read takes if it has so many.
+    async fn stored_transactions(
+        &self,
+        slots: RangeInclusive<Slot>,
+        addresses: Option<&[String]>,
+    ) -> Result<Vec<Position>> {
+        let places = match (&self.committed.contents, addresses) {
+            (Contents::Parquet(manifest), Some(addresses)) => {
+                let keys = addresses
+                    .iter()
+                    .map(String::as_str)
+                    .chain([MALFORMED])
+                    .map(key_of)
+                    .collect_vec();
+                let found = manifest.positions(&keys, slots, false).map_err(external)?;
+                return found.take(TRANSACTIONS + 1).try_collect().map_err(external);
+            }
+            (Contents::ClickHouse(reader), Some(addresses)) if self.is_stored(&slots) => {
+                let list = format!(
+                    "CAST([{}], 'Array(String)')",
+                    addresses.iter().map(|text| quote(text.as_bytes())).join(", ")
+                );
+                let owners = Table::TokenBalances
+                    .indexed()
+                    .iter()
+                    .map(|column| format!("has({list}, {column})"));
+                let each = [
+                    (Table::Transactions, format!("hasAny(accounts, {list})")),
+                    (Table::Transactions, "malformed IS NOT NULL".into()),
+                    (Table::TokenBalances, owners.format(" OR ").to_string()),
+                ];
+                let each = each.map(|(table, filter)| {
+                    format!("{} AND ({filter})", select(reader, table, &slots, &PLACE))
+                });
+                let sql = format!(
+                    "SELECT DISTINCT * FROM ({}) ORDER BY slot, tx_index LIMIT {}",
+                    each.join(" UNION ALL "),
+                    TRANSACTIONS + 1
+                );
+                fetch(reader, &sql, Table::Transactions, &PLACE).await?
+            }
+            _ => self.read_stored(Table::Transactions, slots, None, &PLACE).await?,
+        };
+        let positions = places.iter().flat_map(|rows| {
+            rows::slots(rows).iter().copied().zip(rows::tx_indexes(rows).iter().copied())
+        });
+        Ok(positions.k_smallest(TRANSACTIONS + 1).collect())
+    }
+
+    fn is_stored(&self, slots: &RangeInclusive<Slot>) -> bool {
+        self.committed.coverage.last() >= Some(*slots.start())
+    }
+
+    /// The store's rows in some slots, or those of `only` these transactions. Each batch is in order.
+    async fn read_stored(
         &self,
         table: Table,
         slots: RangeInclusive<Slot>,
+        only: Option<&[Position]>,
         columns: &[usize],
     ) -> Result<Vec<RecordBatch>> {
-        let mut batches = match &self.committed.contents {
-            _ if self.committed.coverage.last() < Some(*slots.start()) => Vec::new(),
-            Contents::Parquet(manifest) => {
-                manifest.read_slots(table, slots.clone(), columns).map_err(external)?
+        match (&self.committed.contents, only) {
+            _ if !self.is_stored(&slots) || only.is_some_and(<[_]>::is_empty) => Ok(Vec::new()),
+            (Contents::Parquet(manifest), None) => {
+                manifest.read_slots(table, slots, columns).map_err(external)
             }
-            Contents::ClickHouse(reader) => {
-                let schema = Arc::new(table.schema().project(columns)?);
-                let sql = format!(
-                    "SELECT `{}` {} AND slot BETWEEN {} AND {} ORDER BY {}",
-                    schema.fields().iter().map(|field| field.name()).join("`, `"),
-                    reader.from(table),
-                    slots.start(),
-                    slots.end(),
-                    table.key().join(", "),
-                );
-                let rows = reader.clone().select(&sql, schema, None).map_err(external)?;
-                rows.try_collect().await.map_err(external)?
+            (Contents::Parquet(manifest), Some(only)) => {
+                manifest.read_positions(table, only, columns).map_err(external)
             }
-        };
-        for block in self.held().filter(|block| slots.contains(&block.header().slot)) {
-            batches.push(block.rows().map_err(external)?[table].project(columns)?);
+            (Contents::ClickHouse(reader), _) => {
+                let mut sql = select(reader, table, &slots, columns);
+                sql.extend(only.map(|only| {
+                    let pairs = only.iter().map(|(slot, index)| format!("({slot}, {index})"));
+                    format!(" AND (slot, tx_index) IN [{}]", pairs.format(", "))
+                }));
+                fetch(reader, &format!("{sql} ORDER BY {}", table.key().join(", ")), table, columns)
+                    .await
+            }
         }
-        Ok(batches)
     }
+}
+
+fn select(
+    reader: &Reader,
+    table: Table,
+    slots: &RangeInclusive<Slot>,
+    columns: &[usize],
+) -> String {
+    let schema = table.schema();
+    let names = columns.iter().map(|&column| schema.field(column).name()).join("`, `");
+    format!(
+        "SELECT `{names}` {} AND slot BETWEEN {} AND {}",
+        reader.from(table),
+        slots.start(),
+        slots.end()
+    )
+}
+
+async fn fetch(
+    reader: &Arc<Reader>,
+    sql: &str,
+    table: Table,
+    columns: &[usize],
+) -> Result<Vec<RecordBatch>> {
+    let rows = reader.clone().select(sql, table.schema().project(columns)?.into(), None);
+    rows.map_err(external)?.try_collect().await.map_err(external)
 }

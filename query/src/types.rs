@@ -6,10 +6,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::cast;
+use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use arrow::error::ArrowError;
 use slotflow_chain::tables::{Table, with_text};
 
 /// A table's columns, as queries see them.
@@ -36,17 +34,6 @@ pub(crate) fn plain(schema: &Schema) -> SchemaRef {
 /// The type of the values, however they are held.
 pub(crate) fn of_values(kind: &DataType) -> &DataType {
     if let DataType::Dictionary(_, values) = kind { values } else { kind }
-}
-
-/// The same rows, in the types and under the names of `schema`.
-pub(crate) fn conform(rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
-    let columns = rows
-        .columns()
-        .iter()
-        .zip(schema.fields())
-        .map(|(column, field)| cast(column, field.data_type()));
-    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
-    RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)
 }
 
 /// The memory that these rows take, leaving out any that they only share.

@@ -40,6 +40,7 @@ impl AggregateUDFImpl for WideSum {
         Ok(vec![match arguments {
             // The sum gets ten digits more, which makes 38.
             [integer] if integer.is_integer() || integer.is_null() => DataType::Decimal128(28, 0),
+            &[DataType::Decimal128(digits @ 29.., scale)] => DataType::Decimal256(digits, scale),
             [float] if float.is_floating() => DataType::Float64,
             [other]
                 if other.is_numeric()

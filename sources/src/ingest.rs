@@ -76,10 +76,10 @@ pub struct Progress {
 #[error("no source could be read: {0}")]
 pub struct NothingRead(String);
 
-/// What a history whose disk is full says back to the sources.
+/// What a history that is short of room says back to the sources.
 pub struct Shortage {
     /// While this is set, files and backfills wait.
-    pub is_full: watch::Receiver<bool>,
+    pub must_wait: watch::Receiver<bool>,
     /// Finalized slots that it had to give up.
     pub lost: mpsc::UnboundedReceiver<RangeInclusive<Slot>>,
 }
@@ -87,7 +87,7 @@ pub struct Shortage {
 /// Of a history that always has room.
 impl Default for Shortage {
     fn default() -> Self {
-        Self { is_full: watch::channel(false).1, lost: mpsc::unbounded_channel().1 }
+        Self { must_wait: watch::channel(false).1, lost: mpsc::unbounded_channel().1 }
     }
 }
 
@@ -136,11 +136,11 @@ impl Ingest {
     pub async fn run(
         mut self,
         stop: impl Future<Output = ()>,
-        Shortage { is_full, mut lost }: Shortage,
+        Shortage { must_wait, mut lost }: Shortage,
         mut consume: impl AsyncFnMut(Vec<ChainEvent>),
     ) -> Result<(), NothingRead> {
         let (batches, mut arrivals) = mpsc::channel(QUEUED_BATCHES);
-        let mut tasks = self.start_sources(&batches, &is_full);
+        let mut tasks = self.start_sources(&batches, &must_wait);
         let mut ticks = tokio::time::interval(TICK);
         // Time spent waiting for the consumer must not count against a slot that is still arriving.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -186,7 +186,7 @@ impl Ingest {
     fn start_sources(
         &mut self,
         batches: &mpsc::Sender<Batch>,
-        is_full: &watch::Receiver<bool>,
+        must_wait: &watch::Receiver<bool>,
     ) -> JoinSet<()> {
         let ranks: Vec<_> = self.sources.iter().map(Source::rank).collect();
         let mut tasks = JoinSet::new();
@@ -198,7 +198,7 @@ impl Ingest {
                 batches: batches.clone(),
                 progress: self.progress.subscribe(),
                 filter: self.filter.clone(),
-                is_full: is_full.clone(),
+                must_wait: must_wait.clone(),
                 monitor: self.monitors[id].clone(),
                 all: followers.clone().map(|(monitor, _)| monitor.clone()).collect(),
                 preferred: preferred.map(|(monitor, _)| monitor.clone()).collect(),

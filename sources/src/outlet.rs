@@ -27,7 +27,7 @@ pub(crate) struct Outlet {
     pub(crate) batches: mpsc::Sender<Batch>,
     pub(crate) progress: watch::Receiver<Progress>,
     pub(crate) filter: Arc<Filter>,
-    pub(crate) is_full: watch::Receiver<bool>,
+    pub(crate) must_wait: watch::Receiver<bool>,
     pub(crate) monitor: SourceMonitor,
     /// Every source that follows the tip.
     pub(crate) all: Vec<SourceMonitor>,
@@ -66,7 +66,7 @@ impl Outlet {
 
     /// Waits while history has no room. Only what no subscriber is waiting for may do this.
     pub(crate) async fn wait_for_room(&self) {
-        _ = self.is_full.clone().wait_for(|is_full| !is_full).await;
+        _ = self.must_wait.clone().wait_for(|must_wait| !must_wait).await;
     }
 
     /// Whether no preferred source is keeping up with the chain.

@@ -123,6 +123,10 @@ impl Store {
                 .filter(|table| !listed.contains(table) && !ESSENTIAL.contains(table));
             keep.dropped_tables.extend(others);
         }
+        ensure!(
+            keep.has(Table::Instructions) || !keep.has(Table::Logs),
+            "store: `logs` needs `instructions`, which says who wrote each line: keep or drop both"
+        );
         for text in keep.dropped_accounts.iter().map(|address| base58::encode(address)) {
             ensure!(
                 !EVERYWHERE.contains(&&*text),
@@ -160,8 +164,8 @@ impl FromStr for Age {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.parse() {
-            // What it deletes is gone, and `6M` may have meant months.
-            _ if text.ends_with('M') => {
+            // What it deletes is gone, and `6m` may have meant months.
+            _ if text.ends_with(['m', 'M']) => {
                 Err("write `min` for minutes, or give months in days, as 180d")
             }
             Ok(Start::SecondsBack(seconds @ 1..)) => Ok(Self(Duration::from_secs(seconds.into()))),

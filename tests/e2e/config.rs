@@ -49,6 +49,29 @@ async fn a_bad_config_is_refused_with_the_place_and_the_cause() {
             &["line 2: unknown key `x_token`"],
         ),
         (format!("port:\u{a0}1\n{source}"), &["line 1: there is a no-break space"]),
+        (
+            format!("{source}store: {{retention: {{age: 6m}}}}"),
+            &["write `min` for minutes", "line 4"],
+        ),
+        (format!("{source}store: {{retention: {{age: 30}}}}"), &["expected a time with its unit"]),
+        (
+            format!("{source}store: {{retention: {{size: 500}}}}"),
+            &["expected a size with its unit"],
+        ),
+        (
+            format!("{source}store: {{keep: {{programs: []}}}}"),
+            &["store.keep: its lists are empty"],
+        ),
+        (
+            format!("{source}store: {{keep: {{tables: [log]}}}}"),
+            &["expected one of blocks, transactions"],
+        ),
+        (format!("{source}store: {{keep: {{tables: [logs]}}}}"), &["`logs` needs `instructions`"]),
+        (format!("{source}store: {{drop: {{tables: [blocks]}}}}"), &["are always kept"]),
+        (
+            format!("{source}store: {{drop: {{programs: [{}]}}}}", "1".repeat(32)),
+            &["dropped whole"],
+        ),
         ("port: 1".into(), &["there is nothing to read"]),
         (String::new(), &["there is nothing to read"]),
     ] {

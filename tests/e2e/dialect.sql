@@ -57,3 +57,4 @@ SELECT left(program_id, 4) || '-' || lpad(CAST(ordinal AS TEXT), 3, '0') AS labe
 SELECT tx_index, string_agg(program_id, ',' ORDER BY ordinal) AS all, array_agg(program_id ORDER BY ordinal) AS list, first_value(program_id ORDER BY ordinal DESC) AS last FROM instructions WHERE slot = 500000001 GROUP BY 1 ORDER BY 1;
 SELECT logs.program_id, v.failed, count(*) AS n FROM logs JOIN views.program_activity v USING (program_id) WHERE logs.program_id NOT IN (SELECT fee_payer FROM transactions WHERE success) GROUP BY 1, 2 ORDER BY 1;
 SELECT program_id FROM (SELECT program_id FROM logs UNION SELECT pubkey FROM rewards) ORDER BY 1;
+= SELECT slot / 4 * 4 AS bucket, sum(fee * 999999999999999999) AS huge, sum(fee / 1000) AS small FROM transactions GROUP BY 1 ORDER BY 2 DESC LIMIT 3;

@@ -1,14 +1,13 @@
 //! Choosing what to keep, retention, and a full disk.
 
 use serde_json::{Value, json};
-use slotflow_sources::simulator::{Settings, SimulatedBlock, Simulator};
 use yellowstone_grpc_proto::prelude as proto;
 
 use crate::replay::replayed;
 use crate::support::reference::{self, Items};
 use crate::support::{
     Backend, ClickHouse, Folder, Geyser, Node, Server, assert_holds, assert_same, base58, blocks,
-    eventually,
+    eventually, spaced,
 };
 
 const EXCHANGE: &str = "pAMMBay6oceH9fJKBRHGP5D4bD4sWpmSwMn52FMfXEA";
@@ -69,10 +68,27 @@ async fn history_is_narrowed_while_subscribers_get_all_and_widening_tops_it_up()
             json!({"fromSlot": first, "toSlot": last}),
         )
         .await;
+        assert_eq!(
+            payloads.iter().filter(|payload| payload["type"] == "transaction").count(),
+            sent - 4
+        );
+        // The tip has every transaction, and a restart leaves only history.
+        server.kill().await;
+        let server = folder.run(&(geyser.source() + &narrow)).await;
+        let range = json!({"fromSlot": first, "toSlot": last});
+        let payloads = replayed(&server, json!({"transactions": [{}]}), range.clone()).await;
         assert_eq!(payloads[0]["type"], "partial");
         assert_eq!(
             payloads.iter().filter(|payload| payload["type"] == "transaction").count(),
             kept.len()
+        );
+        server.kill().await;
+
+        let server = folder.run(&(geyser.source() + &store)).await;
+        let payloads = replayed(&server, json!({"transactions": [{}]}), range).await;
+        assert_eq!(
+            (&payloads[0]["first"], &payloads[0]["last"], &payloads[1]["type"]),
+            (&json!(first), &json!(last), &json!("end"))
         );
         server.kill().await;
 
@@ -126,20 +142,10 @@ async fn promise_7_votes_are_counted_and_are_stored_only_if_asked_for() {
     }
 }
 
-/// Blocks that are 200,000 slots and about eleven hours apart, so that they fill several epochs.
-fn spread_out(count: u64) -> Vec<SimulatedBlock> {
-    let mut simulator = Simulator::new(Settings { transactions: 30, ..Settings::default() });
-    let mut chain = vec![simulator.step().block];
-    for _ in 1..count {
-        let parent = chain.last().unwrap().meta.clone();
-        chain.push(simulator.block(parent.slot + 200_000, &parent));
-    }
-    chain
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn promise_3_retention_deletes_the_oldest_says_so_and_leaves_the_view_alone() {
-    let chain = spread_out(8);
+    // About eleven hours apart, so that they fill several epochs.
+    let chain = spaced(8, 200_000);
     for (backend, limit) in Backend::BOTH
         .into_iter()
         .flat_map(|backend| [(backend, "age: 1d"), (backend, "size: 300kB")])
@@ -223,6 +229,27 @@ async fn promise_3_retention_deletes_the_oldest_says_so_and_leaves_the_view_alon
             assert_eq!((&answer["first"], &answer["gaps"]), (&json!(first), &gaps), "{filter}");
         }
         assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults, 0 gaps"));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_1_retention_leaves_a_gap_that_may_be_recent_to_be_filled() {
+    let chain = spaced(6, 200_000);
+    for backend in Backend::BOTH {
+        let (folder, geyser) = (Folder::new(), Geyser::start().await);
+        let store = backend.store() + "  retention: {age: 1d}\n";
+        let mut server = folder.run(&(geyser.source() + &store)).await;
+        geyser.finalize(&[&chain[..3], &chain[5..]].concat()).await;
+        let gaps = json!([[chain[2].meta.slot + 1, chain[4].meta.slot]]);
+        assert_eq!(server.reach("/first", chain[2].meta.slot + 1).await["gaps"], gaps);
+        server.terminate().await;
+        let server = folder.run(&(geyser.source() + &store)).await;
+        assert_eq!(server.get("/status").await["gaps"], gaps);
+        geyser.subscribed(2).await;
+        geyser.finalize(&chain[3..5]).await;
+        server.reach("/gaps", json!([])).await;
+        server.reach("/store/blocks_in_journal", 0).await;
+        assert_eq!(server.rows("SELECT slot FROM blocks").await.len(), 3);
     }
 }
 

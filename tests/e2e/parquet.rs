@@ -10,7 +10,7 @@ use slotflow_sinks::{Contents, Disk, Retention};
 use crate::support::reference::Items;
 use crate::support::{
     Folder, Geyser, Server, Writer, assert_holds, assert_rebuilt, assert_same, base58, blocks,
-    eventually,
+    eventually, spaced,
 };
 
 fn files(folder: &Folder, table: &str) -> usize {
@@ -213,4 +213,21 @@ async fn duckdb_and_pandas_read_the_files() {
             );
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backfill_is_not_merged_with_the_tip_across_their_gap() {
+    let (folder, chain) = (Folder::new(), spaced(24, 100));
+    let (mut writer, disk) =
+        (Writer::new(&folder), Disk { folder: folder.path(""), reserve: Some(0) });
+    for block in chain[..9].iter().chain(&chain[22..]) {
+        writer.commit(std::slice::from_ref(block)).await;
+    }
+    let spans = eventually("compaction", async || {
+        writer.store.maintain(&Retention::default(), &disk).await.unwrap();
+        let Contents::Parquet(now) = writer.store.committed().contents else { unreachable!() };
+        (now.segments.len() < 11)
+            .then(|| Vec::from_iter(now.segments.iter().map(|segment| segment.last_slot)))
+    });
+    assert_eq!(spans.await, [8, 22, 23].map(|block| chain[block].meta.slot));
 }

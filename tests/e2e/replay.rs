@@ -5,7 +5,7 @@ use slotflow_sources::simulator::{SimulatedBlock, Step};
 use yellowstone_grpc_proto::prelude::SlotStatus;
 
 use crate::stream::{apply, until_finalized};
-use crate::support::queries::everything;
+use crate::support::queries::{everything, generated};
 use crate::support::{
     Backend, Folder, Geyser, Server, Subscriber, assert_same, blocks, reference, simulator,
 };
@@ -219,6 +219,10 @@ async fn a_range_says_what_it_lacks_and_ends() {
             assert!(reply["error"]["data"].as_str().unwrap().contains(cause), "{reply}");
         }
 
+        let floor = json!({"fromSlot": slot(10), "after": format!("{}.Dead~9", slot(11)), "toSlot": slot(11)});
+        let payloads = replayed(&server, json!({"includeAllBlocks": true}), floor).await;
+        assert_eq!(outline(&payloads).join(", "), "rollback 2, block 10, block 11, end 11");
+
         // A range that is still to come ends only when its last block can no longer be undone.
         let next = simulator.block(500_000_016, &chain[7].meta);
         let mut waiting = open(
@@ -269,4 +273,33 @@ async fn promise_6_a_replay_waits_for_its_client_and_can_be_ended() {
         &expected(&chain),
         "after a pause",
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_4_queries_that_are_replayed_through_the_index_equal_a_plain_matcher() {
+    let mut chain = blocks(10, 8, 20);
+    let model: Vec<reference::Block> = chain.iter().map(Into::into).collect();
+    let range = json!({"fromSlot": chain[0].meta.slot, "toSlot": chain[6].meta.slot});
+    chain[7].transactions[2].transaction = None;
+    for backend in Backend::BOTH {
+        let (folder, geyser) = (Folder::new(), Geyser::start().await);
+        let config = geyser.source() + &backend.store();
+        let mut server = folder.run(&config).await;
+        geyser.finalize(&chain).await;
+        server.reach("/finalized", chain[7].meta.slot).await;
+        server.terminate().await;
+        let server = folder.run(&config).await;
+        for query in generated(10, 60, &model[..7]) {
+            let payloads = apply(&replayed(&server, query.clone(), range.clone()).await);
+            assert_same(
+                &payloads,
+                &reference::notifications(&query, &model[..7]),
+                &query.to_string(),
+            );
+        }
+        // What cannot be read may concern anyone.
+        let nobody = json!({"balances": [{"account": [crate::support::base58([9; 32])]}]});
+        let last = json!({"fromSlot": chain[7].meta.slot, "toSlot": chain[7].meta.slot});
+        assert!(replayed(&server, nobody, last).await[0]["malformed"].is_string());
+    }
 }

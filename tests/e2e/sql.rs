@@ -27,6 +27,9 @@ async fn big_integers_keep_their_digits_and_sums_do_not_wrap() {
     assert_eq!(server.rows(sql).await, [json!({"total": twice})]);
     let sql = "SELECT tx_index - fee AS less, fee + fee AS more FROM transactions WHERE tx_index = 0 LIMIT 1";
     assert_eq!(server.rows(sql).await, [json!({"less": format!("-{}", u64::MAX), "more": twice})]);
+    let sql = "SELECT slot / 7 AS whole, -7 / slot AS none, sum(fee * 9000000000000000000) OVER () AS huge FROM transactions WHERE tx_index = 0 LIMIT 1";
+    let huge = (u128::from(u64::MAX) * 18_000_000_000_000_000_000).to_string();
+    assert_eq!(server.rows(sql).await, [json!({"whole": 71_428_571, "none": 0, "huge": huge})]);
     let sql = "SELECT [9007199254740991, 9007199254740992, -9007199254740992, NULL] AS edge";
     assert_eq!(
         server.rows(sql).await,

@@ -5,7 +5,7 @@ use slotflow_sources::simulator::SimulatedBlock;
 
 use crate::support::{
     Backend, ClickHouse, Folder, Geyser, Node, OwnClickHouse, Spoiled, assert_holds, assert_same,
-    base58, blocks,
+    base58, blocks, spaced,
 };
 
 /// Stores each batch in a commit of its own, and stops.
@@ -74,8 +74,25 @@ async fn assert_found_and_mended(
     node.spoil(|method, _| {
         (method == "getFirstAvailableBlock").then_some(Spoiled::Result(json!(600_000_000)))
     });
-    assert!(folder.refusal(&repair).await.contains("so nothing was changed"));
+    assert!(folder.refusal(&repair).await.contains("does not go back"));
     node.spoil(|_, _| None);
+    let mut foreign = chain.to_vec();
+    foreign.last_mut().unwrap().meta.blockhash = "other".into();
+    let foreign = Node::start(&foreign).await;
+    assert!(
+        folder
+            .refusal(&["repair", "config.yaml", "--rpc", &foreign.url])
+            .await
+            .contains("another cluster")
+    );
+    let store = if config.contains("store:") { "" } else { "store:\n" };
+    folder.write("narrow.yaml", format!("{config}{store}  drop: {{tables: [logs]}}"));
+    assert!(
+        folder
+            .refusal(&["repair", "narrow.yaml", "--rpc", &node.url])
+            .await
+            .contains("more than this config keeps")
+    );
     folder.output(&repair).await;
     assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults, 0 gaps"));
     let server = folder.run(config).await;
@@ -111,7 +128,7 @@ async fn damaged_files_are_found_and_replaced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn rows_that_were_changed_in_clickhouse_are_found_and_replaced() {
-    let (folder, chain, clickhouse) = (Folder::new(), blocks(3, 9, 6), ClickHouse::new());
+    let (folder, chain, clickhouse) = (Folder::new(), spaced(9, 3), ClickHouse::new());
     let config = store(&folder, &clickhouse.store(&clickhouse.url), &[&chain]).await;
     let slot = |number: usize| chain[number].meta.slot;
     for change in [
@@ -151,6 +168,9 @@ async fn a_running_parquet_store_is_backed_up_and_restored() {
         server.reach("/store/committed", batch[2].meta.slot).await;
         let said = folder.output(&["backup", "--to", "copy"]).await;
         assert!(said.contains(&format!("to {}", batch[2].meta.slot)), "{said}");
+        if batch[0] == chain[0] {
+            folder.write("copy/logs/0000000001.parquet", "damaged, for the next backup to mend");
+        }
     }
     folder.write("papers/thesis.txt", "mine");
     for target in ["papers", "slotflow-data"] {

@@ -6,6 +6,7 @@
 mod options;
 mod outbox;
 mod replay;
+mod replays;
 pub(crate) mod rpc;
 
 use std::io::Cursor;
@@ -29,7 +30,8 @@ use tokio_util::sync::CancellationToken;
 use warp::reply::Response;
 
 use self::outbox::{ControlWriter, Outbox};
-use self::replay::{Client, Replays};
+use self::replay::Client;
+use self::replays::Replays;
 use self::rpc::Session;
 use crate::Services;
 

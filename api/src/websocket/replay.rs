@@ -3,64 +3,45 @@
 //! A replay goes at its client's pace, and holds nothing of the store while it waits. Its work is
 //! done off the live graph, which only takes the subscription over once it is exactly at the head.
 
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use slotflow_chain::{Block, Commitment, Slot, describe};
-use slotflow_dataflow::live::{Change, ConnectionId, Outgoing, Outlet, Subscription};
-use slotflow_operators::live::{Cursor, OffChain, Query, Recent, Replay, Start};
-use slotflow_query::QueryError;
-use tokio::sync::{Mutex, Semaphore, mpsc};
-use tokio_util::task::AbortOnDropHandle;
+use slotflow_dataflow::live::{ConnectionId, Outgoing, Outlet, Subscription};
+use slotflow_operators::live::{OffChain, Recent, Replay, Span};
+use slotflow_query::{Engine, QueryError};
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::outbox::Outbox;
+use super::replays::Request;
 use crate::Services;
 
-/// How often it looks whether history has caught up with the tip.
-const POLL: Duration = Duration::from_millis(20);
-/// How long it keeps trying a store that cannot be read.
+/// How long it keeps trying a history that cannot be read, or that lacks what the tip has let go.
 const PATIENCE: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_millis(200);
 const MESSAGES_AT_ONCE: usize = 1000;
 
-/// Half of the cores at most are replaying, whatever the number of clients.
+/// Half of the cores at most are replaying history, whatever the number of clients.
 static WORKERS: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
 });
 
-/// Where a subscriber asks to begin.
-#[derive(Debug)]
-pub(super) enum Origin {
-    Now,
-    Slot(Slot),
-    Time(i64),
-    Cursor(Cursor),
-}
-
-/// A subscription that does not simply follow the live feed.
-#[derive(Debug)]
-pub(super) struct Request {
-    pub(super) subscription: Subscription,
-    pub(super) commitment: Commitment,
-    pub(super) query: Arc<Query>,
-    pub(super) from: Origin,
-    pub(super) to_slot: Option<Slot>,
-}
-
 /// Why a subscription ends early.
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+pub(super) enum Failure {
     #[error(transparent)]
     OffChain(#[from] OffChain),
     #[error(transparent)]
     History(#[from] QueryError),
+    #[error("history has not been readable for {} seconds: see /health, and resume later", PATIENCE.as_secs())]
+    Unavailable,
     #[error("the chain is past `toSlot`: give `fromSlot` to replay history")]
     Passed,
 }
 
 /// How a replay ended well.
-enum Outcome {
+pub(super) enum Outcome {
     Joined,
     Over,
 }
@@ -74,179 +55,115 @@ pub(super) struct Client {
     pub(super) turn: Mutex<()>,
 }
 
-/// A connection's replays, each a task.
-pub(super) struct Replays {
-    client: Arc<Client>,
-    tasks: HashMap<u64, AbortOnDropHandle<()>>,
-    report: mpsc::UnboundedSender<(u64, Result<Outcome, Failure>)>,
-    reports: mpsc::UnboundedReceiver<(u64, Result<Outcome, Failure>)>,
-}
-
-impl Replays {
-    pub(super) fn new(client: Client) -> Self {
-        let (report, reports) = mpsc::unbounded_channel();
-        Self { client: Arc::new(client), tasks: HashMap::new(), report, reports }
-    }
-
-    pub(super) fn start(&mut self, request: Request) {
-        let (id, client, report) =
-            (request.subscription.id, self.client.clone(), self.report.clone());
-        let task = tokio::spawn(async move { _ = report.send((id, client.replay(request).await)) });
-        self.tasks.insert(id, AbortOnDropHandle::new(task));
-    }
-
-    /// The next subscription to end by itself, with the reason if it failed.
-    pub(super) async fn next_end(&mut self) -> (u64, Option<String>) {
-        loop {
-            let (id, outcome) = self.reports.recv().await.expect("it holds a sender");
-            self.tasks.remove(&id);
-            match outcome {
-                Ok(Outcome::Joined) => {}
-                Ok(Outcome::Over) => return (id, None),
-                Err(failure) => {
-                    tracing::warn!("a replay failed: {}", describe(&failure));
-                    return (id, Some(failure.to_string()));
-                }
-            }
-        }
-    }
-
-    /// Stops the replays that `changes` end. They then neither send nor join the live feed.
-    pub(super) async fn stop(&mut self, changes: &[Change]) {
-        for change in changes {
-            if let Change::Unsubscribe(Subscription { id, .. }) = change
-                && let Some(task) = self.tasks.remove(id)
-            {
-                task.abort();
-                _ = task.await;
-            }
-        }
-    }
-
-    pub(super) async fn stop_all(&mut self) {
-        self.tasks.values().for_each(AbortOnDropHandle::abort);
-        futures::future::join_all(self.tasks.drain().map(|(_, task)| task)).await;
-    }
+/// What a replay is given next.
+enum Round {
+    History(Vec<Arc<Block>>, SemaphorePermit<'static>),
+    Tip,
+    /// History has no more blocks, and should have up to this slot.
+    Gap(Slot),
 }
 
 impl Client {
-    async fn replay(&self, request: Request) -> Result<Outcome, Failure> {
-        let Request { subscription, commitment, query, from, to_slot } = request;
-        let live = &self.services.live;
-        let mut tips = live.recent();
-        let start = self.start(from, commitment, to_slot).await?;
-        let mut replay =
-            Replay::new(query.clone(), commitment == Commitment::Processed, start, to_slot);
-        if self.services.engine.is_some() && !self.services.filter.keep.is_complete() {
-            replay.announce_partial();
-        }
+    pub(super) async fn replay(&self, request: Request) -> Result<Outcome, Failure> {
+        let Request { subscription, commitment, query, mut span, has_start } = request;
+        let Services { live, engine, filter, .. } = &*self.services;
+        self.find_start(&mut span, has_start, commitment).await?;
+        let is_partial = has_start && engine.is_some() && !filter.keep.is_complete();
+        let mut replay = Replay::new(query.clone(), commitment, span, is_partial);
+        let (addresses, mut tips) = (query.addresses().map(Arc::from), live.recent());
         // The subscription's id must reach the client before anything that is sent under it.
         live.flush(self.connection).await;
-        let mut failing_since = None;
         loop {
             let turn = self.turn.lock().await;
             self.send(subscription, &mut replay).await;
-            let worker = WORKERS.acquire().await;
             let (wanted, tip) = (replay.wants(), tips.borrow_and_update().clone());
-            let (stored, reach) = match self.history(wanted).await {
-                Err(error @ QueryError::Store(_))
-                    if failing_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
-                {
-                    tracing::debug!("a replay is waiting: {}", describe(&error));
-                    drop((worker, turn));
-                    tokio::time::sleep(RETRY).await;
-                    continue;
+            let round = match engine {
+                Some(engine) if !tip.has_all_from(wanted) => {
+                    read(engine, &tip, wanted, &addresses).await?
                 }
-                read => read?,
+                _ => Round::Tip,
             };
-            failing_since = None;
-            let is_tip = stored.is_empty();
-            if is_tip
-                && self.services.engine.is_some()
-                && tip.dropped_to() >= Some(wanted)
-                && tip.dropped_to() > reach
-            {
-                drop((worker, turn, tip));
-                tokio::time::sleep(POLL).await;
-                continue;
-            }
-            let (blocks, finalized) = match stored.last().map(|block| block.slot()) {
-                None => (from_tip(&tip, commitment, wanted), tip.head(Commitment::Finalized)),
-                last => (stored, last),
+            let is_tip = matches!(round, Round::Tip);
+            let (blocks, finalized, worker) = match round {
+                Round::History(blocks, worker) => {
+                    let last = blocks.last().map(|last| last.slot());
+                    (blocks, last, Some(worker))
+                }
+                Round::Tip => {
+                    let blocks = tip.blocks(commitment).filter(|block| block.slot() >= wanted);
+                    (blocks.cloned().collect(), tip.head(Commitment::Finalized), None)
+                }
+                Round::Gap(last) => {
+                    replay.take_gap(last);
+                    Default::default()
+                }
             };
             drop(tip);
-            let round =
+            let is_from_history = worker.is_some();
+            let work =
                 tokio::task::spawn_blocking(move || (replay.take(&blocks, finalized), replay));
             let took_all;
-            (took_all, replay) = round.await.map_err(|_| QueryError::Crashed)?;
+            (took_all, replay) = work.await.map_err(|_| QueryError::Crashed)?;
             drop(worker);
-            self.send(subscription, &mut replay).await;
+            let has_moved = self.send(subscription, &mut replay).await;
             drop(turn);
 
-            let joint = replay.joint(finalized).filter(|_| is_tip && matches!(took_all, Ok(true)));
-            took_all?;
-            if replay.is_over() {
-                return Ok(Outcome::Over);
-            }
-            if let Some(joint) = joint
+            if took_all?
+                && let Some(joint) = replay.joint(finalized).filter(|_| is_tip)
                 && live.join(self.connection, subscription, query.clone(), joint).await
             {
                 return Ok(Outcome::Joined);
             }
-            if is_tip && replay.wants() >= wanted && tips.changed().await.is_err() {
+            if replay.is_over() {
+                return Ok(Outcome::Over);
+            }
+            if !(is_from_history || has_moved) && tips.changed().await.is_err() {
                 // The server is stopping, and will say so.
                 std::future::pending().await
             }
         }
     }
 
-    async fn start(
+    /// Moves the span's first slot up to its time, or to the head if it has no start.
+    async fn find_start(
         &self,
-        from: Origin,
+        span: &mut Span,
+        has_start: bool,
         commitment: Commitment,
-        to_slot: Option<Slot>,
-    ) -> Result<Start, Failure> {
+    ) -> Result<(), Failure> {
         let engine = self.services.engine.as_ref();
         let after = |slot: Option<Slot>| slot.map_or(0, |slot| slot.saturating_add(1));
-        Ok(match from {
-            Origin::Slot(slot) => Start::Slot(slot),
-            Origin::Cursor(cursor) => Start::After(cursor),
-            Origin::Time(time) => match engine {
-                Some(engine) => Start::Time(after(engine.last_slot_before(time).await?), time),
-                None => Start::Time(0, time),
-            },
-            Origin::Now => {
-                let stored = engine.and_then(|engine| engine.catalog().heads().finalized);
-                let mut tips = self.services.live.recent();
-                let head = tips.borrow().head(commitment).max(stored);
-                if head >= to_slot {
-                    return Err(Failure::Passed);
-                }
-                let first = |tip: &Arc<Recent>| {
-                    tip.blocks(Commitment::Processed).next().map(|block| block.slot())
-                };
-                let first = match head {
-                    None => tips
-                        .wait_for(|tip| first(tip).is_some())
-                        .await
-                        .ok()
-                        .and_then(|tip| first(&tip)),
-                    Some(_) => None,
-                };
-                Start::Slot(first.unwrap_or(after(head)))
+        if let Some((engine, time)) = engine.zip(span.from_time).filter(|_| span.after.is_none()) {
+            let _worker = WORKERS.acquire().await;
+            let found = timeout_at(Instant::now() + PATIENCE, engine.last_slot_before(time)).await;
+            span.from_slot = after(found.map_err(|_| Failure::Unavailable)??);
+        } else if !has_start {
+            let mut tips = self.services.live.recent();
+            let head = tips
+                .borrow()
+                .head(commitment)
+                .max(engine.and_then(|engine| engine.catalog().heads().finalized));
+            if head >= span.to_slot {
+                return Err(Failure::Passed);
             }
-        })
-    }
-
-    async fn history(&self, from: Slot) -> Result<(Vec<Arc<Block>>, Option<Slot>), QueryError> {
-        match &self.services.engine {
-            Some(engine) => engine.blocks(from).await,
-            None => Ok(Default::default()),
+            let first = |tip: &Arc<Recent>| {
+                tip.blocks(Commitment::Processed).next().map(|block| block.slot())
+            };
+            let first = match head {
+                None => {
+                    tips.wait_for(|tip| first(tip).is_some()).await.ok().and_then(|tip| first(&tip))
+                }
+                Some(_) => None,
+            };
+            span.from_slot = first.unwrap_or(after(head));
         }
+        Ok(())
     }
 
-    async fn send(&self, subscription: Subscription, replay: &mut Replay) {
+    /// Returns whether there was anything to send.
+    async fn send(&self, subscription: Subscription, replay: &mut Replay) -> bool {
         let mut messages = replay.messages().into_iter();
+        let any = messages.len() > 0;
         while messages.len() > 0 {
             self.outbox.room().await;
             let address =
@@ -254,9 +171,41 @@ impl Client {
             self.outbox
                 .deliver(&mut messages.by_ref().take(MESSAGES_AT_ONCE).map(address).collect());
         }
+        any
     }
 }
 
-fn from_tip(tip: &Recent, commitment: Commitment, from: Slot) -> Vec<Arc<Block>> {
-    tip.blocks(commitment).filter(|block| block.slot() >= from).cloned().collect()
+/// What follows from the slot `wanted` on, which is not all in `tip`.
+async fn read(
+    engine: &Engine,
+    tip: &Recent,
+    wanted: Slot,
+    addresses: &Option<Arc<[String]>>,
+) -> Result<Round, Failure> {
+    let mut deadline = None;
+    loop {
+        let worker = WORKERS.acquire().await.expect("it is never closed");
+        let deadline = *deadline.get_or_insert(Instant::now() + PATIENCE);
+        let read = timeout_at(deadline, engine.blocks(wanted, addresses.clone())).await;
+        match read.map_err(|_| Failure::Unavailable)? {
+            Ok((blocks, _)) if !blocks.is_empty() => return Ok(Round::History(blocks, worker)),
+            // The tip has let go of blocks that are still on their way to history.
+            Ok((_, reach)) if tip.dropped_to() >= Some(wanted) && tip.dropped_to() > reach => {}
+            Ok((_, Some(reach)))
+                if reach >= wanted && tip.head(Commitment::Processed) < Some(wanted) =>
+            {
+                return Ok(Round::Gap(reach));
+            }
+            Ok(_) => return Ok(Round::Tip),
+            Err(error @ QueryError::Store(_)) => {
+                tracing::debug!("a replay is waiting: {}", describe(&error))
+            }
+            Err(error) => return Err(error.into()),
+        }
+        drop(worker);
+        sleep(RETRY).await;
+        if Instant::now() >= deadline {
+            return Err(Failure::Unavailable);
+        }
+    }
 }

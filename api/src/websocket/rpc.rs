@@ -10,7 +10,7 @@ use slotflow_dataflow::live::{Change, Subscription};
 use slotflow_operators::live::{Feed, Query, QueryError};
 
 use super::options::StreamOptions;
-use super::replay::Request;
+use super::replays::Request;
 
 /// A notification up to its subscription's id.
 pub(super) fn notification_head(feed: Feed) -> &'static str {
@@ -172,14 +172,14 @@ impl Session {
 
     fn subscribe_stream(&mut self, params: &str, effects: &mut Effects) -> Result<Value, Refusal> {
         let (options, query) = stream_params(params)?;
-        let from =
-            options.origin().map_err(|why| Refusal::invalid_params(format!("options: {why}")))?;
-        let StreamOptions { commitment, to_slot, .. } = options;
+        let span =
+            options.span().map_err(|why| Refusal::invalid_params(format!("options: {why}")))?;
+        let (commitment, has_start) = (options.commitment, options.has_start());
         let (subscription, query) = self.add(Feed::Stream(commitment), query)?;
-        match from {
+        match span {
             None => effects.changes.push(Change::Subscribe(subscription, query)),
-            Some(from) => {
-                effects.replays.push(Request { subscription, commitment, query, from, to_slot })
+            Some(span) => {
+                effects.replays.push(Request { subscription, commitment, query, span, has_start })
             }
         }
         Ok(subscription.id.into())

@@ -16,7 +16,7 @@ use super::{HistoryError, Job, Tally};
 use crate::AbortOnPanic;
 
 /// A batch is committed when its blocks take this much of the journal.
-const BATCH_BYTES: usize = 64 << 20;
+pub(super) const BATCH_BYTES: usize = 64 << 20;
 /// Or when no block has come for this long, as after a finite source.
 const QUIET: Duration = Duration::from_secs(2);
 /// How long each commit may take once the server is stopping.

@@ -75,23 +75,23 @@ pub struct Setup {
     pub tally: Option<Tally>,
     pub engine: Arc<Engine>,
     pub workers: usize,
-    /// Is set while the journal takes no blocks.
-    pub is_full: watch::Sender<bool>,
-    /// Is told of the finalized slots that were given up meanwhile.
+    /// Is set while the journal takes no blocks, or the store is far behind it.
+    pub must_wait: watch::Sender<bool>,
+    /// Is told of the finalized slots that were given up for lack of room.
     pub lost: UnboundedSender<RangeInclusive<Slot>>,
 }
 
 impl History {
     /// An input, and the future that keeps history until the input ends and all is committed.
     pub fn new(setup: Setup) -> (Self, impl Future<Output = Result<(), HistoryError>>) {
-        let Setup { journal, store, disk, retention, tally, engine, workers, is_full, lost } =
+        let Setup { journal, store, disk, retention, tally, engine, workers, must_wait, lost } =
             setup;
         let ((jobs, queue), catalog) = (mpsc::channel(), engine.catalog().clone());
         let drained = CancellationToken::new();
         let committer =
             Committer { store, engine, disk: disk.clone(), retention, drained: drained.clone() };
         let committer = committer.run(tally, catalog.unstored(), jobs.clone());
-        let mut recorder = Recorder { journal, disk, catalog: catalog.clone(), is_full, lost };
+        let mut recorder = Recorder { journal, disk, catalog: catalog.clone(), must_wait, lost };
         let run = async move {
             let (sender, mut recorded) = tokio::sync::oneshot::channel();
             tokio::task::spawn_blocking(move || {

@@ -16,6 +16,7 @@ use slotflow_sinks::Disk;
 use slotflow_sinks::journal::{Entry, Journal};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 
+use super::committer::BATCH_BYTES;
 use super::graph::{Graph, Work};
 use super::publisher::{Publisher, Step};
 use super::{BYTES_IN_FLIGHT, EVENT_BYTES, HistoryError, Job};
@@ -25,13 +26,15 @@ use crate::AbortOnPanic;
 const GROUP: usize = 48;
 /// More than can be on its way when the sources are told to wait, so that they lose nothing.
 const MOST_WAITING: usize = 2 * BYTES_IN_FLIGHT;
-const LOOK_AT_DISK: Duration = Duration::from_millis(500);
+/// Files and backfills wait for the store past this, since they could otherwise fill the disk.
+const MOST_AHEAD: usize = BATCH_BYTES * 3 / 2;
+const LOOK_AT_DISK: Duration = Duration::from_millis(100);
 
 pub(super) struct Recorder {
     pub(super) journal: Journal,
     pub(super) disk: Disk,
     pub(super) catalog: Arc<Catalog>,
-    pub(super) is_full: watch::Sender<bool>,
+    pub(super) must_wait: watch::Sender<bool>,
     pub(super) lost: mpsc::UnboundedSender<RangeInclusive<Slot>>,
 }
 
@@ -84,13 +87,13 @@ impl Recorder {
     fn record(&mut self, waiting: &mut VecDeque<Waiting>) -> Vec<Step> {
         let written = self.write(waiting);
         let error = written.as_ref().err();
-        if self.is_full.send_replace(error.is_some()) != error.is_some() {
+        self.must_wait.send_replace(error.is_some() || self.catalog.unstored_bytes() > MOST_AHEAD);
+        if self.catalog.set_journal_error(error.cloned()).is_some() != error.is_some() {
             match error {
                 Some(error) => tracing::error!("history is not being written: {error}"),
                 None => tracing::info!("history is being written again"),
             }
         }
-        self.catalog.set_journal_error(error.cloned());
         if let Ok(entries) = written {
             let step = |(block, entry): (Waiting, Entry)| {
                 Step::new(Work::Chain(block.event), Some(entry), block.in_flight)

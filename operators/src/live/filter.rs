@@ -56,6 +56,12 @@ impl From<&Address> for Account {
     }
 }
 
+impl Account {
+    pub(super) fn bytes(self) -> Vec<u8> {
+        self.0.map(u64::to_ne_bytes).concat()
+    }
+}
+
 impl Listed for Account {
     fn read(text: String) -> Result<Option<Self>, String> {
         Ok(base58::decode_address(&text).as_ref().map(Self::from))

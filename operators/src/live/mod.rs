@@ -4,6 +4,7 @@
 //! inverted index finds the few queries that could match. Equal queries are evaluated once. Queries
 //! that select the same items and fields of a transaction share one rendered payload.
 
+mod addresses;
 mod cursor;
 mod feeds;
 mod filter;
@@ -21,5 +22,5 @@ pub use cursor::Cursor;
 pub use feeds::{Feed, Feeds};
 pub use query::{MAX_REQUESTS, Query, QueryError};
 pub use recent::Recent;
-pub use replay::{Joint, OffChain, Replay, Start};
+pub use replay::{Joint, OffChain, Replay, Span};
 pub use router::{Payload, Post};

@@ -58,6 +58,16 @@ impl Recent {
         self.blocks.range(..count).map(|(block, _)| block)
     }
 
+    /// Whether it has all that the chain has from `slot` on, with no gap for history to fill.
+    pub fn has_all_from(&self, slot: Slot) -> bool {
+        let mut next = slot;
+        let mut rest = self.blocks(Commitment::Processed).filter(|block| block.slot() >= slot);
+        !self.blocks.is_empty()
+            && rest.all(|block| {
+                block.header.covers().contains(&std::mem::replace(&mut next, block.slot() + 1))
+            })
+    }
+
     /// The highest slot at a commitment.
     pub fn head(&self, commitment: Commitment) -> Option<Slot> {
         self.blocks(commitment).next_back().map(|block| block.slot())

@@ -6,22 +6,24 @@
 
 use std::sync::Arc;
 
-use slotflow_chain::{Block, BlockHeader, Slot};
+use slotflow_chain::{Block, BlockHeader, Commitment, Slot};
 
 use super::cursor::{Cursor, Position, Progress, Stamp};
 use super::query::Query;
 use super::router::{Payload, Router};
 use super::stream::send_block;
 
-/// Where a stream begins.
-#[derive(Debug, Clone)]
-pub enum Start {
-    /// At this slot.
-    Slot(Slot),
-    /// At the first block from this slot on that is not older than this time, in Unix seconds.
-    Time(Slot, i64),
-    /// After what an earlier stream delivered.
-    After(Cursor),
+/// The part of the chain that a stream is of.
+#[derive(Debug, Clone, Default)]
+pub struct Span {
+    /// Nothing below this slot is sent.
+    pub from_slot: Slot,
+    /// Nor anything before the first block that is not older than this, in Unix seconds.
+    pub from_time: Option<i64>,
+    /// Nor what an earlier stream delivered.
+    pub after: Option<Cursor>,
+    /// It ends with this slot.
+    pub to_slot: Option<Slot>,
 }
 
 /// A cursor names a confirmed block that this chain does not have.
@@ -49,6 +51,7 @@ pub struct Replay {
     messages: Vec<(Payload, u64)>,
     /// The first slot that the subscriber has been told nothing of.
     next: Slot,
+    from_slot: Slot,
     not_before: Option<i64>,
     to_slot: Option<Slot>,
     held: Option<Held>,
@@ -61,48 +64,45 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// A stream of `query`, of blocks that are only processed if `is_processed`.
-    pub fn new(query: Arc<Query>, is_processed: bool, start: Start, to_slot: Option<Slot>) -> Self {
+    /// A stream of `query`. It is partial if history has less than the live feed.
+    pub fn new(query: Arc<Query>, commitment: Commitment, span: Span, is_partial: bool) -> Self {
+        let Span { from_slot, from_time, after, to_slot } = span;
         let mut replay = Self {
             router: Router::default(),
             messages: Vec::new(),
             next: 0,
-            not_before: None,
+            from_slot,
+            not_before: from_time,
             to_slot,
             held: None,
             base: None,
             is_doubtful: false,
-            is_processed,
+            is_processed: commitment == Commitment::Processed,
             is_over: false,
         };
         replay.router.subscribe((), query);
-        match start {
-            Start::Slot(slot) => replay.begin_at(slot),
-            Start::Time(slot, time) => {
-                replay.begin_at(slot);
-                replay.not_before = Some(time);
-            }
-            Start::After(Cursor { position, progress, base }) => {
-                let through =
-                    if let Progress::Through(index) = progress { Some(index) } else { None };
+        replay.begin_at(from_slot);
+        let mut unfinished = None;
+        if let Some(Cursor { position, progress, base }) = after {
+            let through = if let Progress::Through(index) = progress { Some(index) } else { None };
+            unfinished = matches!(progress, Progress::Open).then_some(position.slot);
+            if position.slot >= from_slot {
                 (replay.next, replay.base) = (position.slot.saturating_add(1), base);
-                replay.is_doubtful = base.is_some();
-                replay.held = Some(Held { position: position.clone(), through });
-                if let Progress::Open = progress {
-                    replay.announce("rollback", &[("slot", position.slot)]);
-                }
+                (replay.is_doubtful, replay.held) =
+                    (base.is_some(), Some(Held { position, through }));
             }
         }
+        if is_partial {
+            let progress = unfinished.map_or(replay.progress(), |_| Progress::Open);
+            replay.announce_at("partial", &[], progress);
+        }
+        unfinished.inspect(|&slot| replay.announce("rollback", &[("slot", slot)]));
         replay
     }
 
     fn begin_at(&mut self, slot: Slot) {
+        let slot = slot.max(self.from_slot);
         (self.next, self.base, self.held) = (slot, Some(slot.saturating_sub(1)), None);
-    }
-
-    /// Says that what comes from history is narrower than the live feed.
-    pub fn announce_partial(&mut self) {
-        self.announce("partial", &[]);
     }
 
     /// The slot from which it wants blocks next.
@@ -171,6 +171,27 @@ impl Replay {
         Ok(!self.is_over)
     }
 
+    /// Takes the news that history has no block from [`Replay::wants`] up to `last`, nor any above.
+    pub fn take_gap(&mut self, last: Slot) {
+        if let Some(Held { position, through }) = self.unproven() {
+            let below = position.slot.saturating_sub(1);
+            match self.base.filter(|_| self.is_doubtful).or(through.map(|_| below)) {
+                _ if position.slot > last => return,
+                Some(slot) => self.roll_back(slot.min(below)),
+                None => {}
+            }
+        }
+        let last = last.min(self.to_slot.unwrap_or(Slot::MAX));
+        if self.next <= last {
+            let first = self.next;
+            self.begin_at(last.saturating_add(1));
+            self.announce("gap", &[("first", first), ("last", last)]);
+        }
+        if self.to_slot == Some(last) {
+            self.end();
+        }
+    }
+
     /// Compares the last block held with the chain's first at or after it. Returns false if that
     /// took the subscriber back, so that it wants other blocks.
     fn verify(&mut self, block: &Block) -> Result<bool, OffChain> {
@@ -231,12 +252,18 @@ impl Replay {
         }
     }
 
+    fn progress(&self) -> Progress {
+        self.held.as_ref().and_then(|held| held.through).map_or(Progress::Whole, Progress::Through)
+    }
+
     fn announce(&mut self, kind: &str, slots: &[(&str, Slot)]) {
+        self.announce_at(kind, slots, self.progress());
+    }
+
+    fn announce_at(&mut self, kind: &str, slots: &[(&str, Slot)], progress: Progress) {
         let Self { router, messages, held, .. } = self;
         let before = Position::unknown(self.next.saturating_sub(1));
         let position = held.as_ref().map_or(&before, |held| &held.position);
-        let progress =
-            held.as_ref().and_then(|held| held.through).map_or(Progress::Whole, Progress::Through);
         router.base = self.base.filter(|_| self.is_doubtful);
         let mut post = |(), payload: &Payload, cause| messages.push((payload.clone(), cause));
         router.announce(kind, slots, Stamp::at(position, progress), &mut post);
@@ -244,6 +271,8 @@ impl Replay {
 
     /// Takes out the messages so far, each with the number of what gave rise to it.
     pub fn messages(&mut self) -> Vec<(Payload, u64)> {
+        // It may now wait for long, and there may be thousands like it.
+        self.router.free_caches();
         std::mem::take(&mut self.messages)
     }
 

@@ -91,6 +91,10 @@ impl<K: Copy + Eq + Hash> Router<K> {
         Self { base: self.base, ..Self::default() }
     }
 
+    pub(super) fn free_caches(&mut self) {
+        (self.book, self.json) = Default::default();
+    }
+
     /// Starts a subscription under a key that is not in use.
     pub(super) fn subscribe(&mut self, key: K, query: Arc<Query>) {
         let id = *self.by_query.entry(query.clone()).or_insert_with(|| {

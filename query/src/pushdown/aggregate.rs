@@ -23,7 +23,11 @@ impl Translator {
         let (function, can_be_null) = match (name, distinct, &kind) {
             ("count", false, _) => ("count", false),
             ("count", true, _) => ("uniqExact", false),
-            ("sum", false, DataType::Decimal128(..) | DataType::Float64) => ("sum", true),
+            (
+                "sum",
+                false,
+                DataType::Decimal128(..) | DataType::Decimal256(..) | DataType::Float64,
+            ) => ("sum", true),
             ("avg", false, DataType::Float64) => ("avg", true),
             ("min" | "bool_and", ..) => ("min", true),
             ("max" | "bool_or", ..) => ("max", true),

@@ -178,6 +178,9 @@ impl Translator {
             }
             (Timestamp(..), Date32) if is_utc(&from) => format!("toDate32({text})"),
             (Decimal128(from, 0), Decimal128(to, 0)) if to >= from => text,
+            (Decimal128(from, 0), DataType::Decimal256(to, 0)) if to >= from => {
+                format!("toInt256({text})")
+            }
             (whole, Decimal128(20.., 0)) if whole.is_integer() => format!("toInt128({text})"),
             (whole, Float64) if whole.is_integer() => format!("toFloat64({text})"),
             (whole, to)
@@ -304,7 +307,7 @@ fn literal(value: &ScalarValue) -> Option<String> {
     })
 }
 
-fn quote(bytes: &[u8]) -> String {
+pub(crate) fn quote(bytes: &[u8]) -> String {
     let escaped = bytes.iter().format_with("", |&byte, write| match byte.is_ascii_alphanumeric() {
         true => write(&char::from(byte)),
         false => write(&format_args!("\\x{byte:02x}")),

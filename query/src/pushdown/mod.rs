@@ -22,7 +22,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 use slotflow_sinks::clickhouse::{Budget, Reader};
 
-pub(crate) use self::expr::Translator;
+pub(crate) use self::expr::{Translator, quote};
 use crate::scan::{Parts, TableAt, fetch};
 
 /// With more unstored rows than this to send, fetching the stored ones is the lesser cost.
@@ -48,6 +48,7 @@ pub(crate) fn push_down(
         let outputs =
             query.names.iter().zip(columns.fields()).map(|(name, field)| match field.data_type() {
                 DataType::Decimal128(..) => format!("toDecimal128({name}, 0) AS out_{name}"),
+                DataType::Decimal256(..) => format!("toDecimal256({name}, 0) AS out_{name}"),
                 _ => name.clone(),
             });
         let sql = format!(

@@ -7,7 +7,7 @@ use arrow::compute::take_record_batch;
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use slotflow_chain::rows::{span, tx_indexes};
+use slotflow_chain::rows::{conform, span, tx_indexes};
 
 use super::{Parts, Scan, external};
 use crate::catalog::Held;
@@ -78,7 +78,7 @@ impl Scan {
             } else {
                 take_record_batch(&columns, &UInt32Array::from_iter_values(places))?
             };
-            Ok(types::conform(&rows, &self.columns)?)
+            Ok(conform(&rows, &self.columns)?)
         };
         spans.into_iter().map(cut).collect()
     }
@@ -96,7 +96,7 @@ impl Scan {
         let predicate = self.predicate(session)?;
         for block in blocks {
             for batch in self.rows_of(&block)? {
-                let batch = types::conform(&predicate.apply(batch)?, &types::plain(&self.columns))?;
+                let batch = conform(&predicate.apply(batch)?, &types::plain(&self.columns))?;
                 bytes += types::size_of(&batch);
                 rows.extend((batch.num_rows() > 0).then_some(batch));
             }

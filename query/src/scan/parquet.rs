@@ -32,6 +32,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::ChunkReader;
 use slotflow_chain::mentions::{Key, Position};
+use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
 use slotflow_sinks::DiskError;
 use slotflow_sinks::parquet::{Manifest, OpenFile, StoredFile};
@@ -140,8 +141,7 @@ impl Reader {
             .iter()
             .map(|column| columns.partition_point(|other| other < column));
         let order = order.collect_vec();
-        let conform =
-            |rows: RecordBatch| Ok(types::conform(&rows.project(&order)?, &self.scan.columns)?);
+        let conform = |rows: RecordBatch| Ok(conform(&rows.project(&order)?, &self.scan.columns)?);
         read(&columns).map_err(external)?.into_iter().map(conform).collect()
     }
 

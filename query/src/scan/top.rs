@@ -56,7 +56,7 @@ impl Top {
                 rows += passed.num_rows();
                 taken.extend((passed.num_rows() > 0).then_some(passed));
             }
-            tokio::task::consume_budget().await;
+            tokio::task::yield_now().await;
         }
         Ok(taken)
     }

@@ -46,8 +46,15 @@ impl ClickHouseStore {
         let kept_from = self.record.coverage.kept_from();
         let seen_from =
             self.pins.iter().map(|(_, kept_from)| *kept_from).fold(kept_from, Slot::min);
-        let unseen =
-            partitions.iter().filter(|(number, _)| *number < seen_from / SLOTS_PER_PARTITION);
+        let lowest = format!(
+            "SELECT min(slot) FROM `{}`.{} WHERE slot >= {seen_from}",
+            self.database,
+            attempts_table(Table::Blocks)
+        );
+        let lowest: Slot = self.client.query_raw(&lowest).fetch_one().await?;
+        let unseen = partitions
+            .iter()
+            .filter(|(number, _)| seen_from > 0 && *number < lowest / SLOTS_PER_PARTITION);
         for ((number, _), table) in unseen.cartesian_product(&tables).collect_vec() {
             let drop = format!("ALTER TABLE `{}`.{table} DROP PARTITION {number}", self.database);
             self.client
@@ -74,18 +81,20 @@ impl ClickHouseStore {
             format!("block_time >= {limit}")
         });
         let first = format!(
-            "SELECT least(parent_slot + 1, slot) AS first, toUnixTimestamp64Second(block_time) AS time {blocks} \
-             AND slot >= {by_size} AND {is_recent} ORDER BY slot LIMIT 1"
+            "SELECT slot, toUnixTimestamp64Second(block_time) {blocks} AND slot >= {by_size} AND {is_recent} ORDER BY slot LIMIT 1"
         );
         let first: Option<(Slot, Option<i64>)> =
             self.client.query_raw(&first).fetch_optional().await?;
-        let Some((first, time)) =
-            first.filter(|(first, _)| Some(*first) > self.record.coverage.first())
+        let Some((first, time)) = first else { return Ok(()) };
+        // A gap that follows the last old block is not known to be old.
+        let last_old =
+            format!("SELECT slot {blocks} AND slot < {first} ORDER BY slot DESC LIMIT 1");
+        let Some(last_old) = self.client.query_raw(&last_old).fetch_optional::<Slot>().await?
         else {
             return Ok(());
         };
         let mut coverage = self.record.coverage.clone();
-        coverage.expire_below(first);
+        coverage.expire_below(last_old + 1);
         coverage.note_time(time.map(|time| (first, time)));
         self.attempt(coverage, &[]).await
     }

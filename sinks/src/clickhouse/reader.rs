@@ -4,9 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
-use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{Field, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamDecoder;
@@ -14,6 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clickhouse::Client;
 use futures::stream::{self, Stream};
 use itertools::Itertools;
+use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
 
 use super::{ClickHouseError, arrow_stream, schema};
@@ -113,7 +113,7 @@ impl Reader {
                     };
                     if let Some(batch) = batch {
                         return Ok(Some((
-                            conform(&batch, columns)?,
+                            conform(&batch, &columns)?,
                             (cursor, decoder, buffer, pinned),
                         )));
                     }
@@ -125,12 +125,4 @@ impl Reader {
             }
         }))
     }
-}
-
-fn conform(batch: &RecordBatch, schema: SchemaRef) -> Result<RecordBatch, ArrowError> {
-    let exact = CastOptions { safe: false, ..CastOptions::default() };
-    let pairs = batch.columns().iter().zip(schema.fields());
-    let columns = pairs.map(|(column, field)| cast_with_options(column, field.data_type(), &exact));
-    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    RecordBatch::try_new_with_options(schema.clone(), columns.try_collect()?, &options)
 }

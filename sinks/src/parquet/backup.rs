@@ -29,8 +29,8 @@ pub fn backup(from: &Path, to: &Path) -> Result<Committed, ParquetError> {
     };
     tidy(to, &earlier)?;
     // A store that was restored numbers its new files as the ones that it lost.
-    let mut present: HashSet<_> =
-        earlier.files().map(|file| (file.path.clone(), file.crc32)).collect();
+    let intact = earlier.files().filter(|file| file.copy_checked(std::io::sink()).is_ok());
+    let mut present: HashSet<_> = intact.map(|file| (file.path.clone(), file.crc32)).collect();
     let mut views;
     loop {
         views = fs::read(from.join(checkpoint::FILE)).ok();

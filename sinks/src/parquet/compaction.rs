@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use itertools::Itertools;
 use slotflow_chain::tables::Table;
@@ -17,7 +18,7 @@ use super::index::Run;
 use super::manifest::{slots_of, time_span};
 use super::read::Footer;
 use super::write::{TableWriter, group_rows};
-use super::{Manifest, Segment, StoredFile, run_name, table_file_name};
+use super::{JUMP, Manifest, Segment, StoredFile, run_name, table_file_name};
 use crate::{DiskError, Retention};
 
 const SEGMENT_BYTES: u64 = 1 << 30;
@@ -51,15 +52,22 @@ impl Merge {
         if let Some(runs) = runs.or_else(expired) {
             return Some(Self::Runs(runs, coverage.kept_from()));
         }
-        let is_brief = |chosen: Range<usize>| {
-            let times = time_span(segments[chosen].iter().filter_map(|segment| segment.times));
-            let both = times.zip(retention.age);
-            both.is_none_or(|((first, last), age)| {
-                last.abs_diff(first) <= age.as_secs() / RETENTION_STEPS
-            })
+        let allows = |chosen: Range<usize>| {
+            let chosen = &segments[chosen];
+            // A segment across a wide gap would tie all that later fills it into one cluster.
+            let is_close = |pair: &[Arc<Segment>]| {
+                pair[1].first_slot.saturating_sub(pair[0].last_slot) <= JUMP
+            };
+            let is_brief = |age: Duration| {
+                let times = time_span(chosen.iter().filter_map(|segment| segment.times));
+                times.is_none_or(|(first, last)| {
+                    last.abs_diff(first) <= age.as_secs() / RETENTION_STEPS
+                })
+            };
+            chosen.windows(2).all(is_close) && retention.age.is_none_or(is_brief)
         };
         let sizes = segments.iter().map(|segment| segment.bytes()).collect_vec();
-        let chosen = window(&sizes, SEGMENT_BYTES.min(step), is_brief)?;
+        let chosen = window(&sizes, SEGMENT_BYTES.min(step), allows)?;
         Some(Self::Segments(segments[chosen].to_vec()))
     }
 

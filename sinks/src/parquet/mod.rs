@@ -163,13 +163,15 @@ impl ParquetStore {
             if !(is_old || retention.size.is_some_and(is_over)) {
                 break;
             }
-            (left, cut) = (left - bytes(oldest), Some((*slots_of(next).start(), times(next))));
+            // A gap that follows is not known to be old, and goes only with a block above it.
+            (left, cut) = (left - bytes(oldest), Some((slots_of(oldest).end() + 1, next)));
         }
-        let Some((kept_from, times)) = cut else { return Ok(()) };
+        let Some((kept_from, next)) = cut else { return Ok(()) };
+        let first_time = times(next).map(|(time, _)| (*slots_of(next).start(), time));
         tracing::info!(kept_from, "retention is deleting the oldest blocks");
         self.publish(|manifest| {
             manifest.coverage.expire_below(kept_from);
-            manifest.coverage.note_time(times.map(|(first, _)| (kept_from, first)));
+            manifest.coverage.note_time(first_time);
             manifest.segments.retain(|segment| segment.last_slot >= kept_from);
             manifest.index.retain(|run| run.last_slot >= kept_from);
         })

@@ -18,13 +18,14 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use slotflow_chain::Slot;
 use slotflow_chain::mentions::Position;
-use slotflow_chain::rows::{slots, span, tx_indexes};
+use slotflow_chain::rows::{conform, slots, span, tx_indexes};
 use slotflow_chain::tables::{Table, with_text};
 
 use super::{Manifest, OpenFile, StoredFile};
 use crate::DiskError;
 
 const CACHED_FOOTERS: u64 = 512 << 20;
+const GROUPS_AT_ONCE: usize = 16;
 const BATCH_ROWS: usize = 1 << 16;
 /// Every table has `slot` here, and those that belong to a transaction have `tx_index`.
 const SLOT: usize = 0;
@@ -120,7 +121,21 @@ impl Footer {
                 .map(rows_of)
                 .collect()
         };
-        read_chosen(file, &self.as_views, groups.collect(), [&[SLOT, TX_INDEX], columns], choose)
+        // A view keeps its whole dictionary in memory, so the rows are copied out as they come.
+        let (schema, mut batches) =
+            (Arc::new(self.metadata.schema().project(columns)?), Vec::new());
+        for groups in groups.collect_vec().chunks(GROUPS_AT_ONCE) {
+            for views in read_chosen(
+                file,
+                &self.as_views,
+                groups.to_vec(),
+                [&[SLOT, TX_INDEX], columns],
+                choose,
+            )? {
+                batches.push(conform(&views, &schema)?);
+            }
+        }
+        Ok(batches)
     }
 }
 
@@ -193,7 +208,7 @@ impl Manifest {
         self.files_of(table, wanted.clone()).map(read).flatten_ok().collect()
     }
 
-    /// The rows of `table` that belong to some transactions, which are in order. Text is in views.
+    /// The rows of `table` that belong to some transactions, which are in order.
     pub fn read_positions(
         &self,
         table: Table,

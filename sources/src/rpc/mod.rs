@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use slotflow_chain::Slot;
+use slotflow_chain::{BlockHash, Slot};
 use tokio::time::sleep;
 
 use self::client::{CallError, Client, Meaning};
@@ -88,6 +88,11 @@ impl RpcSource {
     pub async fn reaches(&self, slot: Slot) -> bool {
         let oldest = Start::Slot(slot).resolve(&self.client).await;
         oldest.is_ok_and(|(_, is_short)| !is_short)
+    }
+
+    /// The hash of the node's block in `slot`, if it gives one.
+    pub async fn block_hash(&self, slot: Slot) -> Option<BlockHash> {
+        Some(self.client.block(slot).await.ok()?.header.hash.clone())
     }
 
     pub(crate) fn secrets(&self) -> Secrets {

@@ -48,6 +48,15 @@ pub fn blocks(seed: u64, count: usize, transactions: usize) -> Vec<SimulatedBloc
     (0..count).map(|_| simulator.step().block).collect()
 }
 
+/// A chain with a block in every `step`th slot.
+pub fn spaced(count: usize, step: u64) -> Vec<SimulatedBlock> {
+    let mut simulator = simulator(1, 30, 0.0);
+    let first = simulator.step().block;
+    let next =
+        |parent: &SimulatedBlock| Some(simulator.block(parent.meta.slot + step, &parent.meta));
+    std::iter::successors(Some(first), next).take(count).collect()
+}
+
 /// Each block in order, and the notice that finalizes it.
 pub fn updates(blocks: &[SimulatedBlock]) -> Vec<SubscribeUpdate> {
     blocks

@@ -61,6 +61,11 @@ struct Generator<'a> {
     blocks: &'a [Block],
 }
 
+pub fn generated(seed: u64, count: usize, blocks: &[Block]) -> Vec<Value> {
+    let mut generator = Generator { random: ChaCha8Rng::seed_from_u64(seed), blocks };
+    (0..count).map(|_| generator.query()).collect()
+}
+
 impl Generator<'_> {
     fn query(&mut self) -> Value {
         let mut query = json!({"includeAllBlocks": self.random.random_bool(0.2), "fields": {}});

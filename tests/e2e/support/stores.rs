@@ -103,7 +103,7 @@ pub async fn assert_rebuilt_blocks(store: Committed, blocks: &[Block]) {
     let engine = Engine::new(catalog.into(), tokio::runtime::Handle::current()).unwrap();
     let mut rebuilt: Vec<Arc<Block>> = Vec::new();
     while let (more, _) =
-        engine.blocks(rebuilt.last().map_or(0, |block| block.slot() + 1)).await.unwrap()
+        engine.blocks(rebuilt.last().map_or(0, |block| block.slot() + 1), None).await.unwrap()
         && !more.is_empty()
     {
         rebuilt.extend(more);
