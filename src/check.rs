@@ -1,13 +1,15 @@
-//! `slotflow check`: tries each source and the store, and changes nothing.
+//! `slotflow check`: tries each source, each IDL and the store, and changes nothing.
 
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use slotflow_chain::describe;
+use slotflow_operators::decode::Idl;
 use slotflow_sinks::clickhouse::ClickHouseStore;
 use slotflow_sinks::parquet::ParquetStore;
 
 use crate::config::{Config, StoreConfig};
+use crate::idls::Idls;
 use crate::server::say;
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
@@ -22,6 +24,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     };
     for (name, source) in &config.sources {
         report(&format!("source {name}"), source.check(&config.filter).await);
+    }
+    for (file, outcome) in Idls::read(config.idls).outcomes() {
+        let names =
+            |idls: Vec<Idl>| idls.into_iter().map(|idl| idl.name).collect::<Vec<_>>().join(", ");
+        report(&format!("IDL {file}"), outcome.map(names));
     }
     if let Some(config) = config.store {
         report("store", store(config).await.map_err(|error| describe(error.as_ref())));

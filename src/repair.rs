@@ -10,14 +10,16 @@ use slotflow_sources::SourceMonitor;
 use slotflow_sources::ingest::{Ingest, Source};
 use slotflow_sources::rpc::RpcSource;
 
+use crate::Plugins;
 use crate::config::{Config, StoreConfig};
+use crate::idls::Idls;
 use crate::server::{say, stop_on_signal};
-use crate::storage::Storage;
+use crate::storage::{Extensions, Storage};
 use crate::verify::{self, count, list, span};
 
 const POLL: Duration = Duration::from_millis(100);
 
-pub async fn run(mut config: Config, is_dry_run: bool) -> anyhow::Result<()> {
+pub async fn run(mut config: Config, is_dry_run: bool, plugins: Plugins) -> anyhow::Result<()> {
     let store = StoreConfig { retention: Retention::default(), ..config.take_store()? };
     // The lock comes first, so that nothing changes between looking and mending.
     store.inspect().await?;
@@ -95,8 +97,10 @@ pub async fn run(mut config: Config, is_dry_run: bool) -> anyhow::Result<()> {
         tokio::task::block_in_place(|| parquet.reindex(&paths))?;
     }
 
+    let extensions = Extensions::new(plugins);
+    Idls::read(config.idls).apply(&extensions.decoders);
     let Storage { coverage, history, shortage, keeper, queries: _queries, .. } =
-        opened.start(&config.filter, config.workers)?;
+        opened.start(&config.filter, config.workers, extensions)?;
     let ingest = Ingest::new(sources, config.filter.clone(), coverage);
     let (monitors, stop) = (ingest.monitors(), stop_on_signal()?);
     let done = async {

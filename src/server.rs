@@ -3,19 +3,22 @@
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use slotflow_api::Services;
 use slotflow_dataflow::history::History;
 use slotflow_dataflow::live::Live;
-use slotflow_sources::ingest::Ingest;
+use slotflow_sources::ingest::{Ingest, Source};
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Config, StoreConfig};
-use crate::storage::Storage;
+use crate::idls::Idls;
+use crate::storage::{Extensions, Storage};
+use crate::{Plugins, tokens};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -31,11 +34,12 @@ pub struct Server {
     services: Services,
     ingest: Ingest,
     storage: Option<Storage>,
+    lookups: Option<JoinHandle<()>>,
     stop: CancellationToken,
 }
 
 impl Server {
-    pub async fn start(config: Config, mode: Mode) -> anyhow::Result<Self> {
+    pub async fn start(config: Config, mode: Mode, plugins: Plugins) -> anyhow::Result<Self> {
         let stop = stop_on_signal()?;
         let metrics = PrometheusBuilder::new().install_recorder()?;
         let relay_only = mode == Mode::Relay;
@@ -45,22 +49,44 @@ impl Server {
                 .await?;
         let address = listener.local_addr()?;
         let stores = config.store.as_ref().map_or("nothing".into(), StoreConfig::description);
-        let storage = match config.store.filter(|_| !relay_only) {
-            Some(store) => Some(store.open().await?.start(&config.filter, config.workers)?),
-            None => None,
-        };
+        let mut extensions = Extensions::new(plugins);
+        let decoders = extensions.decoders.clone();
+        let idls = Idls::read(config.idls).serve(decoders.clone());
+        let (mut storage, mut lookups) = (None, None);
+        if let Some(store) = config.store.filter(|_| !relay_only) {
+            let (folder, opened) = (store.path.clone(), store.open().await?);
+            extensions.directory = tokens::directory(config.tokens, &folder);
+            let accounts = config.sources.iter().find_map(|(_, source)| match source {
+                Source::Rpc(rpc) => rpc.accounts.clone(),
+                _ => None,
+            });
+            let directory = extensions.directory.clone();
+            lookups = accounts.map(|accounts| {
+                tokio::spawn(tokens::look_up(directory, accounts, folder, stop.clone()))
+            });
+            storage = Some(opened.start(&config.filter, config.workers, extensions)?);
+        } else {
+            ensure!(
+                extensions.sinks.is_empty(),
+                "a sink is fed from the journal, so it needs a store"
+            );
+        }
         if relay_only {
             tracing::info!("listening on ws://{address}, storing nothing");
         } else {
             say(&format!("listening on http://{address}, storing {stores}"));
         }
 
-        let live = Live::start(config.sources.iter().map(|(name, _)| name.clone()).collect())?;
+        let live =
+            Live::start(config.sources.iter().map(|(name, _)| name.clone()).collect(), &decoders)?;
         let stored = storage.as_ref().map(|storage| storage.coverage.clone()).unwrap_or_default();
         let ingest = Ingest::new(config.sources, config.filter.clone(), stored);
         let services = Services {
             live,
             engine: storage.as_ref().map(|storage| storage.engine.clone()),
+            decoders,
+            idls,
+            redecoding: storage.as_ref().map(|storage| storage.redecoding.clone()),
             sources: ingest.monitors(),
             progress: ingest.progress(),
             filter: config.filter,
@@ -69,12 +95,12 @@ impl Server {
             rate_limit: config.rate_limit,
             admin_key: config.admin_key,
         };
-        Ok(Self { address, listener, services, ingest, storage, stop })
+        Ok(Self { address, listener, services, ingest, storage, lookups, stop })
     }
 
     /// Runs until a signal or a fatal error. All that is finalized is committed before it returns.
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self { listener, services, ingest, storage, stop, .. } = self;
+        let Self { listener, services, ingest, storage, lookups, stop, .. } = self;
         let (live, stop_serving) = (services.live.clone(), CancellationToken::new());
         let api = tokio::spawn(slotflow_api::serve(listener, services, stop_serving.clone()));
         let (history, shortage, keeper, _queries) = match storage {
@@ -112,6 +138,9 @@ impl Server {
             anyhow::Ok(keeper.await??)
         };
         let (served, kept) = tokio::join!(serve, keep);
+        if let Some(lookups) = lookups {
+            lookups.await?;
+        }
         kept.and(served)
     }
 }

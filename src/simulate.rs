@@ -92,14 +92,18 @@ pub async fn run(Options { port, out, blocks, replay, chain }: Options) -> anyho
     stop.run_until_cancelled(play).await.unwrap_or(Ok(()))
 }
 
-pub async fn demo(overrides: Overrides, chain: Chain) -> anyhow::Result<()> {
+pub async fn demo(
+    overrides: Overrides,
+    chain: Chain,
+    plugins: crate::Plugins,
+) -> anyhow::Result<()> {
     let (simulator, endpoint) = serve(0).await?;
     tokio::spawn(play_simulation(endpoint, chain.into()));
     let geyser = vec![format!("http://{simulator}")];
     let folder = tempfile::Builder::new().prefix("slotflow-demo-").tempdir()?;
     let mut config = Config::load(None, Overrides { geyser, ..overrides })?;
     config.store.iter_mut().for_each(|store| store.path = folder.path().into());
-    let server = Server::start(config, Mode::Full).await?;
+    let server = Server::start(config, Mode::Full, plugins).await?;
     let address = server.address;
     say(&format!(
         r#"
@@ -107,7 +111,7 @@ A simulated chain, with forks, is streaming in over gRPC. In another terminal, t
 
   curl http://{address}/status
   curl 'http://{address}/views/program_activity?order=-transactions&limit=5'
-  curl http://{address}/sql -d 'SELECT fee_payer, sum(fee) AS fees FROM transactions GROUP BY 1 ORDER BY 2 DESC LIMIT 5'
+  curl http://{address}/sql -d 'SELECT protocol, side, base_mint, price FROM swaps ORDER BY slot DESC LIMIT 5'
 
 or send this to ws://{address} for a live feed:
 

@@ -5,17 +5,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use slotflow_chain::{Coverage, Filter};
-use slotflow_dataflow::history::{History, HistoryError, Setup, Tally};
-use slotflow_query::{Catalog, Engine};
+use slotflow_dataflow::history::{History, HistoryError, Redecoding, Setup, Tally};
+use slotflow_operators::decode::Decoders;
+use slotflow_query::{Catalog, Directory, Engine};
 use slotflow_sinks::clickhouse::ClickHouseStore;
 use slotflow_sinks::journal::{Entry, Journal};
 use slotflow_sinks::parquet::{self, ParquetError, ParquetStore};
-use slotflow_sinks::{Committed, Disk, Store};
+use slotflow_sinks::{Committed, Disk, Sink, Store};
 use slotflow_sources::ingest::Shortage;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
+use crate::Plugins;
 use crate::config::StoreConfig;
 use crate::server::say;
 use crate::verify::span;
@@ -37,9 +39,23 @@ pub struct Storage {
     pub coverage: Coverage,
     pub engine: Arc<Engine>,
     pub history: History,
+    pub redecoding: Redecoding,
     pub shortage: Shortage,
     pub keeper: JoinHandle<Result<(), HistoryError>>,
     pub queries: QueryThreads,
+}
+
+/// What history is decoded by, and is given to besides the store.
+pub struct Extensions {
+    pub decoders: Decoders,
+    pub directory: Arc<Directory>,
+    pub sinks: Vec<Box<dyn Sink>>,
+}
+
+impl Extensions {
+    pub fn new(Plugins { decoders, sinks }: Plugins) -> Self {
+        Self { decoders: Decoders::new(decoders), directory: Arc::default(), sinks }
+    }
 }
 
 impl StoreConfig {
@@ -98,7 +114,14 @@ impl StoreConfig {
 }
 
 impl Opened {
-    pub fn start(self, filter: &Filter, workers: usize) -> anyhow::Result<Storage> {
+    pub fn start(
+        self,
+        filter: &Filter,
+        workers: usize,
+        extensions: Extensions,
+    ) -> anyhow::Result<Storage> {
+        let (Extensions { decoders, directory, sinks }, redecoding) =
+            (extensions, Redecoding::default());
         let Self {
             store,
             config: StoreConfig { path, retention, min_free, .. },
@@ -106,7 +129,8 @@ impl Opened {
             recovered,
             tally,
         } = self;
-        let (catalog, coverage) = Catalog::new(store.committed(), recovered, filter);
+        let (catalog, coverage) =
+            Catalog::new(store.committed(), recovered, filter, decoders, directory);
         let queries = QueryThreads::new()?;
         let engine = queries.engine(catalog)?;
         let ((must_wait, when_waiting), (lost, when_lost)) =
@@ -115,6 +139,8 @@ impl Opened {
         let (history, keeper) = History::new(Setup {
             journal,
             store,
+            sinks,
+            redecoding: redecoding.clone(),
             disk,
             retention,
             tally,
@@ -124,7 +150,15 @@ impl Opened {
             lost,
         });
         let shortage = Shortage { must_wait: when_waiting, lost: when_lost };
-        Ok(Storage { coverage, engine, history, shortage, keeper: tokio::spawn(keeper), queries })
+        Ok(Storage {
+            coverage,
+            engine,
+            history,
+            redecoding,
+            shortage,
+            keeper: tokio::spawn(keeper),
+            queries,
+        })
     }
 }
 

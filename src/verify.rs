@@ -41,7 +41,16 @@ pub async fn run(config: &StoreConfig, filter: &Filter) -> anyhow::Result<()> {
 pub async fn examine(config: &StoreConfig, filter: &Filter) -> anyhow::Result<Findings> {
     let store = Arc::new(config.inspect().await?);
     let (coverage, threads) = (store.coverage.clone(), QueryThreads::new()?);
-    let engine = threads.engine(Catalog::new(Committed::clone(&store), Vec::new(), filter).0)?;
+    let engine = threads.engine(
+        Catalog::new(
+            Committed::clone(&store),
+            Vec::new(),
+            filter,
+            Default::default(),
+            Arc::default(),
+        )
+        .0,
+    )?;
     let gaps = coverage.extent(filter).gaps();
     let mut findings = Findings { audit: Audit::default(), damaged_runs: Vec::new(), gaps, store };
     tokio::task::block_in_place(|| findings.check_files(config))?;

@@ -11,7 +11,9 @@ use std::sync::Arc;
 
 use metrics_exporter_prometheus::PrometheusHandle;
 use slotflow_chain::Filter;
+use slotflow_dataflow::history::Redecoding;
 use slotflow_dataflow::live::Live;
+use slotflow_operators::decode::Decoders;
 use slotflow_query::Engine;
 use slotflow_sources::{SourceMonitor, ingest::Progress};
 use tokio::sync::watch;
@@ -24,6 +26,12 @@ pub struct Services {
     pub live: Live,
     /// Queries and views, if there is a store.
     pub engine: Option<Arc<Engine>>,
+    /// What decodes instructions.
+    pub decoders: Decoders,
+    /// The IDL files, each with its programs or why it is not used.
+    pub idls: watch::Receiver<serde_json::Value>,
+    /// Decoding history again, if there is a store.
+    pub redecoding: Option<Redecoding>,
     /// The sources.
     pub sources: Vec<SourceMonitor>,
     /// How far the sequencer has got.
@@ -36,6 +44,6 @@ pub struct Services {
     pub relay_only: bool,
     /// Limit the queries that one address can have running.
     pub rate_limit: bool,
-    /// A bearer of this key is not limited.
+    /// A bearer of this key is not limited, and may change things.
     pub admin_key: Option<String>,
 }

@@ -2,6 +2,7 @@
 //!
 //! This crate does no I/O and never knows where data came from or where it goes.
 
+pub mod addresses;
 pub mod base58;
 mod block;
 mod coverage;

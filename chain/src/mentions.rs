@@ -17,9 +17,11 @@ pub type Key = u64;
 pub type Position = (Slot, u32);
 
 /// The columns that are hashed. All other indexed columns repeat what is in these.
-const HASHED: [(Table, &[&str]); 2] = [
+const HASHED: [(Table, &[&str]); 4] = [
     (Table::Transactions, &["signature", "cosignatures", "accounts"]),
     (Table::TokenBalances, &["pre_owner", "post_owner", "pre_mint", "post_mint"]),
+    (Table::Transfers, &["source_owner", "destination_owner", "mint"]),
+    (Table::Swaps, &["mint_in", "mint_out"]),
 ];
 
 /// A transaction that could not be read in full may concern anyone, and is filed under this text.

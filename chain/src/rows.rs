@@ -35,11 +35,12 @@ pub fn in_slots(rows: &RecordBatch, wanted: RangeInclusive<Slot>) -> RecordBatch
     rows.slice(span.start, span.len())
 }
 
-/// Whole rows of `table` as one batch in chain order. Each of `parts` must be in that order.
+/// Rows of `table`, or their first columns, as one batch in chain order. Each part must be in it.
 pub fn merge(table: Table, mut parts: Vec<RecordBatch>) -> Result<RecordBatch, ArrowError> {
     parts.retain(|part| part.num_rows() > 0);
     parts.sort_by_key(|part| slots(part)[0]);
-    let rows = concat_batches(&table.schema(), &parts)?;
+    let schema = parts.first().map_or_else(|| table.schema(), RecordBatch::schema);
+    let rows = concat_batches(&schema, &parts)?;
     if parts.windows(2).all(|pair| slots(&pair[0]).last() < slots(&pair[1]).first()) {
         return Ok(rows);
     }

@@ -9,7 +9,7 @@ use slotflow_chain::{Address, Transaction, base58};
 const CACHE_ENTRIES: usize = 2048;
 
 /// An address as a JSON list item, `,"…"`, in a buffer whose fixed size makes it quick to copy.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct AddressText {
     pub(crate) item: [u8; 47],
     pub(crate) len: u8,
@@ -28,9 +28,27 @@ impl AddressText {
         text
     }
 
+    /// From text that a source gave, if it can be an address.
+    #[inline]
+    pub(crate) fn of_text(bare: &[u8]) -> Option<Self> {
+        (1..=44).contains(&bare.len()).then(|| {
+            let mut text = Self { len: bare.len() as u8 + 3, ..Self::UNSET };
+            text.item[..2].copy_from_slice(b",\"");
+            text.item[2..2 + bare.len()].copy_from_slice(bare);
+            text.item[2 + bare.len()] = b'"';
+            text
+        })
+    }
+
     /// The text without its quotes.
     pub(crate) fn bare(&self) -> &[u8] {
         &self.item[2..usize::from(self.len) - 1]
+    }
+}
+
+impl AsRef<[u8]> for AddressText {
+    fn as_ref(&self) -> &[u8] {
+        self.bare()
     }
 }
 
@@ -55,7 +73,7 @@ impl AddressBook {
     #[inline(always)]
     pub(crate) fn text(&mut self, transaction: &Transaction<'_>, account: usize) -> &AddressText {
         if self.current[account].len == 0 {
-            self.fill(account, transaction.account(account));
+            self.current[account] = *self.text_of(transaction.account(account));
         }
         &self.current[account]
     }
@@ -88,7 +106,8 @@ impl AddressBook {
         self.current[account].bare()
     }
 
-    fn fill(&mut self, account: usize, address: &Address) {
+    /// The text of any address, once a transaction is open.
+    pub(crate) fn text_of(&mut self, address: &Address) -> &AddressText {
         // Vanity addresses share their first or last bytes, and sysvars share a long prefix.
         let mixed =
             address.as_chunks().0.iter().fold(0, |mix, word| mix ^ u64::from_le_bytes(*word));
@@ -96,6 +115,6 @@ impl AddressBook {
         if cached != address {
             (*cached, *text) = (*address, AddressText::new(address, &mut self.scratch));
         }
-        self.current[account] = *text;
+        text
     }
 }

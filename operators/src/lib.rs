@@ -1,8 +1,12 @@
-//! Pure functions over the chain: matching, rendering and table building.
+//! Pure functions over the chain: matching, rendering, decoding and table building.
 //!
 //! Nothing here does I/O or knows of threads, sockets or stores. The dataflow calls it.
 
 pub mod activity;
 mod address_book;
+pub mod decode;
+mod effects;
+mod json;
 pub mod live;
+pub mod mints;
 pub mod rows;

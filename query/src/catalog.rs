@@ -14,10 +14,13 @@ use parking_lot::Mutex;
 use slotflow_chain::tables::BlockRows;
 use slotflow_chain::{BlockHeader, Commitment, Coverage, Extent, Filter, Heads, Keep, Slot};
 use slotflow_operators::activity::Counts;
+use slotflow_operators::decode::Decoders;
 use slotflow_operators::rows::RowBuilder;
 use slotflow_sinks::journal::Entry;
 use slotflow_sinks::{Committed, DiskError};
 use tokio::sync::watch;
+
+use crate::Directory;
 
 /// Past this, unstored blocks keep no rows in memory and are read from the journal when needed.
 const UNSTORED_MEMORY: usize = 192 << 20;
@@ -59,14 +62,25 @@ pub struct Unstored {
     /// When it was finalized.
     pub since: Instant,
     rows: Option<Arc<BlockRows>>,
+    decoders: Decoders,
 }
 
 impl Unstored {
     /// Its rows, which may have to be built again from the journal.
     pub fn rows(&self) -> Result<Arc<BlockRows>, DiskError> {
+        self.rows.clone().map_or_else(|| self.build(), Ok)
+    }
+
+    /// The same, as today's decoders make them.
+    pub fn rows_to_store(&self) -> Result<Arc<BlockRows>, DiskError> {
+        let version = self.decoders.current().version;
+        self.rows.clone().filter(|rows| rows.decoding == version).map_or_else(|| self.build(), Ok)
+    }
+
+    fn build(&self) -> Result<Arc<BlockRows>, DiskError> {
         thread_local!(static BUILDER: RefCell<RowBuilder> = RefCell::default());
-        let build = |block| Arc::new(BUILDER.with_borrow_mut(|builder| builder.build(&block)));
-        self.rows.clone().map_or_else(|| self.entry.read().map(build), Ok)
+        let (block, registry) = (self.entry.read()?, self.decoders.current());
+        Ok(BUILDER.with_borrow_mut(|builder| builder.build(&block, &registry)).into())
     }
 
     fn memory(&self) -> usize {
@@ -131,6 +145,7 @@ pub struct Snapshot {
     unstored: Vec<Arc<Unstored>>,
     recent: Vec<(Arc<BlockHeader>, Arc<BlockRows>)>,
     pub(crate) activity: Arc<BTreeMap<String, Counts>>,
+    pub(crate) directory: Arc<Directory>,
 }
 
 impl Snapshot {
@@ -144,6 +159,7 @@ impl Snapshot {
             unstored: Vec::new(),
             recent: Vec::new(),
             activity: Arc::default(),
+            directory: Arc::default(),
         }
     }
 
@@ -178,14 +194,14 @@ impl State {
         }
     }
 
-    fn add_finalized(&mut self, entry: Entry, rows: Option<Arc<BlockRows>>) {
+    fn add_finalized(&mut self, entry: Entry, rows: Option<Arc<BlockRows>>, decoders: &Decoders) {
         self.coverage.add(&entry.filter, &entry.header);
         self.finalized.insert(entry.header.covers());
         if self.committed.coverage.holds(&entry.filter, entry.header.slot) {
             return entry.release();
         }
         let rows = rows.filter(|_| self.unstored_memory < UNSTORED_MEMORY);
-        let block = Unstored { entry, since: Instant::now(), rows };
+        let block = Unstored { entry, since: Instant::now(), rows, decoders: decoders.clone() };
         self.unstored_memory += block.memory();
         self.unstored.push(Arc::new(block));
     }
@@ -194,14 +210,24 @@ impl State {
 /// See the module's documentation.
 pub struct Catalog {
     state: Mutex<State>,
-    keep: Arc<Keep>,
+    pub(crate) keep: Arc<Keep>,
+    /// What makes the decoded rows.
+    pub decoders: Decoders,
+    /// What `tokens` has from outside history.
+    pub directory: Arc<Directory>,
     view_is_filled: watch::Sender<bool>,
 }
 
 impl Catalog {
     /// A catalog of a store and of the blocks recovered from its journal, for a run that takes in
     /// what `filter` takes. Also what the two account for together.
-    pub fn new(committed: Committed, recovered: Vec<Entry>, filter: &Filter) -> (Self, Coverage) {
+    pub fn new(
+        committed: Committed,
+        recovered: Vec<Entry>,
+        filter: &Filter,
+        decoders: Decoders,
+        directory: Arc<Directory>,
+    ) -> (Self, Coverage) {
         let mut state = State {
             coverage: committed.coverage.clone(),
             finalized: Extent::default(),
@@ -214,11 +240,11 @@ impl Catalog {
             confirmed: 0,
             activity: Default::default(),
         };
-        recovered.into_iter().for_each(|entry| state.add_finalized(entry, None));
+        recovered.into_iter().for_each(|entry| state.add_finalized(entry, None, &decoders));
         let coverage = state.coverage.clone();
         state.finalized = coverage.extent(filter);
         let (keep, view_is_filled) = (filter.keep.clone().into(), watch::Sender::new(false));
-        (Self { state: Mutex::new(state), keep, view_is_filled }, coverage)
+        (Self { state: Mutex::new(state), keep, decoders, directory, view_is_filled }, coverage)
     }
 
     /// Makes history responsible for the slots from `first` on, at least up to `last`.
@@ -240,7 +266,7 @@ impl Catalog {
                 Change::Finalize(entry) => {
                     let rows = state.recent.pop_front().map(|(_, rows)| rows);
                     state.confirmed -= 1;
-                    state.add_finalized(entry, rows);
+                    state.add_finalized(entry, rows, &self.decoders);
                 }
                 Change::Lose => {
                     state.confirmed -= 1;
@@ -248,7 +274,9 @@ impl Catalog {
                         state.finalized.want(*header.covers().start(), Some(header.slot));
                     }
                 }
-                Change::Backfill(entry, rows) => state.add_finalized(entry, Some(rows)),
+                Change::Backfill(entry, rows) => {
+                    state.add_finalized(entry, Some(rows), &self.decoders)
+                }
                 Change::ViewFilled => _ = self.view_is_filled.send_replace(true),
             }
             view_changes.sort_unstable_by_key(|change| change.enters);
@@ -335,6 +363,7 @@ impl Catalog {
             unstored: state.unstored.clone(),
             recent,
             activity: state.activity[commitment as usize].clone(),
+            directory: self.directory.clone(),
         }
     }
 

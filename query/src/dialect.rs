@@ -21,6 +21,7 @@ pub(crate) fn install(state: &mut SessionState) -> Result<()> {
     state.register_udaf(WideSum::function())?;
     state.register_expr_planner(Arc::new(WideArithmetic))?;
     crate::growth::install(state)?;
+    crate::arguments::install(state)?;
     // A physical plan names the server's files.
     state.config_mut().options_mut().explain.logical_plan_only = true;
     Ok(())

@@ -1,5 +1,6 @@
 //! Runs queries against snapshots, read-only, within limits, on threads of their own.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,13 +17,14 @@ use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, Commitment, Slot};
 use slotflow_operators::activity;
+use slotflow_sinks::Committed;
 use slotflow_sinks::clickhouse::Budget;
 use tokio::runtime::Handle;
 
 use crate::dialect::plan;
 use crate::planner::{Planner, VIEWS};
 use crate::scan::{Bounds, Reading};
-use crate::{Catalog, QueryError, Snapshot, types};
+use crate::{Catalog, QueryError, Redecoded, Snapshot, types};
 
 pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(30);
 /// For all queries together.
@@ -73,7 +75,7 @@ impl Engine {
 
     /// An engine that runs its queries on `runtime`.
     pub fn new(catalog: Arc<Catalog>, runtime: Handle) -> Result<Self, QueryError> {
-        Ok(Self { catalog, planner: Arc::new(Planner::new()?), runtime })
+        Ok(Self { planner: Arc::new(Planner::new(&catalog.keep)?), catalog, runtime })
     }
 
     /// The catalog that it reads.
@@ -126,6 +128,13 @@ impl Engine {
         self.spawn(async move {
             Ok((snapshot.blocks(from, addresses.as_deref()).await?, snapshot.extent.reach()))
         })
+    }
+
+    /// New rows of the decoded tables for the first few of `slots` in a store.
+    pub fn redecode(&self, store: Committed, slots: RangeInclusive<Slot>) -> Running<Redecoded> {
+        let (snapshot, registry) =
+            (Snapshot::of_store(store.into()), self.catalog.decoders.current());
+        self.spawn(async move { snapshot.redecode(slots, &registry).await })
     }
 
     /// The highest finalized block that is older than `time`, in Unix seconds.

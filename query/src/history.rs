@@ -21,7 +21,7 @@ use crate::{QueryError, Snapshot};
 
 /// One read takes about this many transactions at most, from at most this many slots.
 const TRANSACTIONS: usize = 4096;
-const SLOTS: Slot = 512;
+pub(crate) const SLOTS: Slot = 512;
 const SLOTS_BY_INDEX: Slot = 8192;
 /// Each address costs a search of the index in every read.
 const MOST_ADDRESSES: usize = 2000;
@@ -53,28 +53,40 @@ impl Snapshot {
             } else {
                 SLOTS
             }));
-            let mut stored = self.stored_transactions(first..=last, addresses).await?;
-            let (last, is_all_listed) = self.end_of_read(first..=last, &stored);
-            stored.retain(|(slot, _)| *slot <= last);
-            let only = addresses.filter(|_| is_all_listed).map(|_| &stored[..]);
-
-            let held = self.held().filter(|block| (first..=last).contains(&block.header().slot));
-            let held: Vec<_> = held.map(|block| block.rows()).try_collect().map_err(external)?;
-            let read = async |table: Table| -> Result<RecordBatch> {
-                let columns = (0..table.schema().fields().len()).collect_vec();
-                let only = only.filter(|_| !table.indexed().is_empty());
-                let mut parts = self.read_stored(table, first..=last, only, &columns).await?;
-                parts.extend(held.iter().map(|rows| rows[table].clone()));
-                Ok(rows::merge(table, parts)?)
-            };
-            let tables = try_join_all(Table::ALL.map(read)).await?;
-            let blocks = rebuild(&tables.try_into().expect("one batch for each table"))?;
+            let (last, tables) = self.read_raw(first..=last, addresses).await?;
+            let blocks = rebuild(&tables)?;
             match last.checked_add(1) {
                 Some(next) if blocks.is_empty() => from = next,
                 _ => return Ok(blocks.into_iter().map(Arc::new).collect()),
             }
         }
         Ok(Vec::new())
+    }
+
+    /// The raw rows of the first few of `slots`, and the last of those.
+    pub(crate) async fn read_raw(
+        &self,
+        slots: RangeInclusive<Slot>,
+        addresses: Option<&[String]>,
+    ) -> Result<(Slot, [RecordBatch; Table::RAW.len()])> {
+        let mut stored = self.stored_transactions(slots.clone(), addresses).await?;
+        let (first, (last, is_all_listed)) = (*slots.start(), self.end_of_read(slots, &stored));
+        stored.retain(|(slot, _)| *slot <= last);
+        let only = addresses.filter(|_| is_all_listed).map(|_| &stored[..]);
+
+        let held = self.held().filter(|block| (first..=last).contains(&block.header().slot));
+        let held: Vec<_> = held.map(|block| block.rows()).try_collect().map_err(external)?;
+        let read = async |table: Table| -> Result<RecordBatch> {
+            let columns = (0..table.raw_columns()).collect_vec();
+            let only = only.filter(|_| !table.indexed().is_empty());
+            let mut parts = self.read_stored(table, first..=last, only, &columns).await?;
+            for rows in &held {
+                parts.push(rows[table].project(&columns)?);
+            }
+            Ok(rows::merge(table, parts)?)
+        };
+        let tables = try_join_all(Table::RAW.map(read)).await?;
+        Ok((last, tables.try_into().expect("one batch for each table")))
     }
 
     /// The last of `slots` to read, and whether `stored` has all that it should up to there.
@@ -150,7 +162,7 @@ impl Snapshot {
     }
 
     /// The store's rows in some slots, or those of `only` these transactions. Each batch is in order.
-    async fn read_stored(
+    pub(crate) async fn read_stored(
         &self,
         table: Table,
         slots: RangeInclusive<Slot>,

@@ -4,19 +4,25 @@
 //! store, the blocks that the store does not hold yet, and the views, at one slot of one fork.
 //! Nothing here knows of HTTP or of any wire format.
 
+mod arguments;
 pub mod audit;
 mod catalog;
+mod derived;
 mod dialect;
+mod directory;
 mod engine;
 mod error;
 mod growth;
 mod history;
 mod planner;
 mod pushdown;
+mod redecode;
 mod scan;
 mod types;
 mod wide_sum;
 
 pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored, ViewChange};
+pub use directory::Directory;
 pub use engine::{Answer, Engine, Running, ViewRead};
 pub use error::QueryError;
+pub use redecode::Redecoded;

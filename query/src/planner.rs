@@ -6,12 +6,13 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use datafusion::catalog::{
     CatalogProvider, MemoryCatalogProvider, MemorySchemaProvider, SchemaProvider,
 };
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::datasource::{MemTable, provider_as_source};
+use datafusion::datasource::{MemTable, ViewTable, provider_as_source};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{
@@ -20,14 +21,16 @@ use datafusion::execution::{
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
+use slotflow_chain::Keep;
 use slotflow_chain::tables::Table;
 use slotflow_operators::activity;
 use slotflow_sinks::Contents;
 
-use crate::dialect;
+use crate::derived::{self, DIRECTORY};
 use crate::engine::MEMORY_LIMIT;
 use crate::pushdown::push_down;
 use crate::scan::{Reading, TableAt, add_hints};
+use crate::{Directory, dialect};
 
 const CATALOG: &str = "slotflow";
 const TABLES: &str = "public";
@@ -56,7 +59,7 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new() -> Result<Self> {
+    pub(crate) fn new(keep: &Keep) -> Result<Self> {
         let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
         let environment = RuntimeEnvBuilder::new()
             .with_memory_limit(MEMORY_LIMIT, 1.0)
@@ -71,18 +74,25 @@ impl Planner {
         let mut state = builder.with_default_features().build();
         dialect::install(&mut state)?;
 
-        let (tables, views) = (MemorySchemaProvider::new(), MemorySchemaProvider::new());
+        let (tables, views) = (Arc::new(MemorySchemaProvider::new()), MemorySchemaProvider::new());
         for table in Table::ALL {
             tables.register_table(table.name().into(), Arc::new(TableAt::unbound(table)))?;
         }
         views.register_table(
             activity::NAME.into(),
-            Arc::new(MemTable::try_new(activity::schema(), vec![Vec::new()])?),
+            in_memory(RecordBatch::new_empty(activity::schema()))?,
         )?;
         let catalog = MemoryCatalogProvider::new();
-        catalog.register_schema(TABLES, Arc::new(tables))?;
+        catalog.register_schema(TABLES, tables.clone())?;
         catalog.register_schema(VIEWS, Arc::new(views))?;
         state.catalog_list().register_catalog(CATALOG.into(), Arc::new(catalog));
+
+        tables.register_table(DIRECTORY.into(), in_memory(Directory::default().rows())?)?;
+        for (name, sql) in derived::all(keep) {
+            let plan = futures::executor::block_on(state.create_logical_plan(&sql))?;
+            tables.register_table(name.into(), Arc::new(ViewTable::new(plan, None)))?;
+        }
+        tables.deregister_table(DIRECTORY)?;
 
         let logical = state.optimizers().iter().filter(|rule| LOOKUP_RULES.contains(&rule.name()));
         let physical = state
@@ -168,11 +178,17 @@ fn bind(plan: LogicalPlan, reading: &Arc<Reading>) -> Result<LogicalPlan> {
         if let Some(table) = TableAt::of(scan) {
             scan.source = provider_as_source(Arc::new(table.bound_to(reading)));
         } else if scan.table_name.schema() == Some(VIEWS) {
-            let rows = vec![vec![activity::to_batch(reading.snapshot.activity.iter())]];
-            scan.source =
-                provider_as_source(Arc::new(MemTable::try_new(activity::schema(), rows)?));
+            scan.source = provider_as_source(in_memory(activity::to_batch(
+                reading.snapshot.activity.iter(),
+            ))?);
+        } else if scan.table_name.table() == DIRECTORY {
+            scan.source = provider_as_source(in_memory(reading.snapshot.directory.rows())?);
         }
         Ok(Transformed::yes(node))
     };
     Ok(plan.transform_down_with_subqueries(bind)?.data)
+}
+
+fn in_memory(rows: RecordBatch) -> Result<Arc<MemTable>> {
+    MemTable::try_new(rows.schema(), vec![vec![rows]]).map(Arc::new)
 }

@@ -65,12 +65,14 @@ pub(crate) fn replace(
     promote_draft(path)
 }
 
-pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), DiskError> {
+/// Replaces a file with JSON, whole or not at all.
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), DiskError> {
     replace(path, |file| file.write_all(&serde_json::to_vec(value)?))
 }
 
 /// `None` if there is no such file.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, DiskError> {
+/// What is in a JSON file, if there is one.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, DiskError> {
     match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         text => serde_json::from_slice(&text.at(path)?).map(Some).at(path),

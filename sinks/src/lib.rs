@@ -8,10 +8,14 @@ pub mod clickhouse;
 mod durable;
 pub mod journal;
 pub mod parquet;
+mod rewrite;
+mod sink;
 mod space;
 mod store;
 
-pub use durable::DiskError;
+pub use durable::{DiskError, read_json, write_json};
+pub use rewrite::{Next, Rewrite};
+pub use sink::{Sink, SinkError};
 pub use space::Disk;
 pub use store::{Batch, Committed, Contents, Retention, Store, StoreError};
 

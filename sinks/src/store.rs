@@ -23,6 +23,8 @@ pub enum StoreError {
     Parquet(#[from] ParquetError),
     #[error(transparent)]
     ClickHouse(#[from] ClickHouseError),
+    #[error("a sink failed")]
+    Sink(#[source] crate::SinkError),
 }
 
 /// How much history is kept. The default is all of it.

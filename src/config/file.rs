@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{anyhow, bail};
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, MapAccess, Visitor};
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use slotflow_chain::{Address, base58};
 use slotflow_sources::rpc::Start;
@@ -29,6 +29,8 @@ pub(super) struct File {
     pub(super) sources: BTreeMap<String, Source>,
     pub(super) filter: Option<Filter>,
     pub(super) store: Option<StoreChoice>,
+    pub(super) idls: Option<Paths>,
+    pub(super) tokens: Option<BTreeMap<String, Setting<Account>>>,
     pub(super) admin_key: Option<Setting<String>>,
     pub(super) rate_limit: Option<Setting<Flag>>,
 }
@@ -46,6 +48,7 @@ pub(super) struct Source {
     pub(super) requests_per_second: Option<Setting<NonZeroU32>>,
     pub(super) concurrency: Option<Setting<NonZeroU8>>,
     pub(super) wait_for_backfill: Option<Setting<Flag>>,
+    pub(super) token_lookups: Option<Setting<Flag>>,
     pub(super) files: Option<Setting<PathBuf>>,
 }
 
@@ -81,6 +84,9 @@ impl FromStr for Account {
         base58::decode_address(text).map(Self).ok_or("it is not a base58 address")
     }
 }
+
+/// A list of paths, or one by itself.
+pub(super) struct Paths(pub(super) Vec<Setting<PathBuf>>);
 
 pub(super) enum StoreChoice {
     None,
@@ -171,5 +177,27 @@ impl<'de> Deserialize<'de> for StoreChoice {
             }
         }
         deserializer.deserialize_any(Choice)
+    }
+}
+
+impl<'de> Deserialize<'de> for Paths {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct OneOrMore;
+        impl<'de> Visitor<'de> for OneOrMore {
+            type Value = Paths;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a path, or a list of them")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Paths, E> {
+                Setting::deserialize(StrDeserializer::new(text)).map(|path| Paths(vec![path]))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Paths, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(Paths)
+            }
+        }
+        deserializer.deserialize_any(OneOrMore)
     }
 }

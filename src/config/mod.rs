@@ -3,13 +3,14 @@
 mod file;
 mod store;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use slotflow_chain::Filter;
+use slotflow_chain::{Filter, base58};
 use slotflow_sources::files;
 use slotflow_sources::geyser::GeyserSource;
 use slotflow_sources::ingest::Source;
@@ -29,6 +30,7 @@ pub struct Overrides {
     pub geyser: Vec<String>,
     pub rpc: Vec<String>,
     pub files: Vec<PathBuf>,
+    pub idls: Vec<PathBuf>,
     /// For work on the store, which needs no other sources. Their files may be gone by now.
     pub only_rpc: bool,
 }
@@ -41,6 +43,9 @@ pub struct Config {
     pub sources: Vec<(String, Source)>,
     pub filter: Arc<Filter>,
     pub store: Option<StoreConfig>,
+    pub idls: Vec<PathBuf>,
+    /// Symbols, by mint.
+    pub tokens: BTreeMap<String, String>,
     pub admin_key: Option<String>,
     pub rate_limit: bool,
 }
@@ -96,6 +101,12 @@ impl Config {
         let taken = filter(file.filter.unwrap_or_default()).context("filter")?;
         let admin_key = value(file.admin_key);
         ensure!(admin_key.as_deref() != Some(""), "admin_key is empty");
+        let idls =
+            file.idls.into_iter().flat_map(|paths| paths.0).map(|path| locate(folder, &path.0));
+        let idls: Vec<PathBuf> = idls.chain(overrides.idls).collect();
+        for path in &idls {
+            path.metadata().with_context(|| format!("idls: cannot read {}", path.display()))?;
+        }
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Ok(Self {
             port: overrides.port.or(value(file.port)).unwrap_or(3000),
@@ -104,6 +115,8 @@ impl Config {
             sources,
             filter: Arc::new(Filter { keep: keep.unwrap_or_default(), ..taken }),
             store,
+            idls,
+            tokens: tokens(file.tokens.unwrap_or_default()).context("tokens")?,
             admin_key,
             rate_limit: flag(file.rate_limit).unwrap_or(true),
         })
@@ -121,8 +134,11 @@ fn source(entry: file::Source, folder: &Path) -> anyhow::Result<Source> {
         entry.start.is_some() || entry.end.is_some() || entry.wait_for_backfill.is_some();
     ensure!(
         entry.rpc.is_some()
-            || !(has_range || entry.requests_per_second.is_some() || entry.concurrency.is_some()),
-        "`start`, `end`, `requests_per_second`, `concurrency` and `wait_for_backfill` go with `rpc`"
+            || !(has_range
+                || entry.requests_per_second.is_some()
+                || entry.concurrency.is_some()
+                || entry.token_lookups.is_some()),
+        "`start`, `end`, `requests_per_second`, `concurrency`, `wait_for_backfill` and `token_lookups` go with `rpc`"
     );
     match (value(entry.url), value(entry.rpc), value(entry.files)) {
         (Some(url), None, None) => {
@@ -147,6 +163,7 @@ fn source(entry: file::Source, folder: &Path) -> anyhow::Result<Source> {
                 concurrency: value(entry.concurrency).map_or(defaults.concurrency, Into::into),
                 wait_for_backfill: flag(entry.wait_for_backfill)
                     .unwrap_or(defaults.wait_for_backfill),
+                token_lookups: flag(entry.token_lookups).unwrap_or(defaults.token_lookups),
             };
             Ok(Source::Rpc(RpcSource::new(&url, settings)?.into()))
         }
@@ -167,6 +184,18 @@ fn filter(entry: file::Filter) -> anyhow::Result<Filter> {
     );
     ensure!(filter.accounts.len() <= MOST_ACCOUNTS, "it has more than {MOST_ACCOUNTS} addresses");
     Ok(filter)
+}
+
+fn tokens(
+    listed: BTreeMap<String, Setting<file::Account>>,
+) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut symbols = BTreeMap::new();
+    for (symbol, Setting(mint)) in listed {
+        if let Some(other) = symbols.insert(base58::encode(&mint.0), symbol.clone()) {
+            bail!("{other} and {symbol} are the same mint, which can have one symbol");
+        }
+    }
+    Ok(symbols)
 }
 
 /// A path of the config file, which is relative to its folder or, after `~`, to the user's.

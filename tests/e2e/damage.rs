@@ -7,6 +7,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, BlockHeader, ChainEvent, RawTransaction};
+use slotflow_operators::decode::Decoders;
 use slotflow_operators::live::{Feed, Feeds, Payload, Query};
 use slotflow_operators::rows::{RowBuilder, rebuild};
 
@@ -24,7 +25,8 @@ fn promise_5_damaged_bytes_give_a_row_and_a_valid_payload() {
     {
         group.instructions.iter_mut().for_each(|call| call.stack_height = None);
     }
-    let (mut feeds, mut builder) = (Feeds::default(), RowBuilder::default());
+    let registry = Decoders::default().current();
+    let (mut feeds, mut builder) = (Feeds::new(&Default::default()), RowBuilder::default());
     feeds.subscribe(
         Feed::Spray,
         (),
@@ -61,7 +63,7 @@ fn promise_5_damaged_bytes_give_a_row_and_a_valid_payload() {
             payloads.push(serde_json::from_slice::<serde_json::Value>(payload).is_ok())
         };
         let outcome = feeds.event(&ChainEvent::Seen { slot: 1, transaction, source: 0 }, &mut post);
-        let rows = builder.build(&block);
+        let rows = builder.build(&block, &registry);
         let causes = &rows[Table::Transactions]["malformed"];
         assert_eq!(
             (payloads, causes.len(), causes.is_valid(0)),
@@ -69,10 +71,15 @@ fn promise_5_damaged_bytes_give_a_row_and_a_valid_payload() {
             "seed {seed}"
         );
         // What is stored gives the same rows again, and so the same payloads.
-        let tables = Table::ALL.map(|table| rows[table].clone());
-        let again =
-            builder.build(&rebuild(&tables).unwrap_or_else(|why| panic!("seed {seed}: {why}"))[0]);
-        for table in [Table::Instructions, Table::Logs, Table::Balances, Table::TokenBalances] {
+        let tables = Table::RAW.map(|table| rows[table].clone());
+        let again = builder.build(
+            &rebuild(&tables).unwrap_or_else(|why| panic!("seed {seed}: {why}"))[0],
+            &registry,
+        );
+        for table in Table::ALL
+            .into_iter()
+            .filter(|table| !matches!(table, Table::Blocks | Table::Transactions))
+        {
             assert_eq!(again[table], rows[table], "seed {seed}");
         }
         malformed += u64::from(outcome.is_err());

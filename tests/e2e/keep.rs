@@ -111,7 +111,7 @@ async fn promise_7_votes_are_counted_and_are_stored_only_if_asked_for() {
         let message = info.transaction.as_mut().unwrap().message.as_mut().unwrap();
         message.instructions.truncate(1);
         message.account_keys[message.instructions[0].program_id_index as usize] =
-            slotflow_chain::transaction::VOTE_PROGRAM.into();
+            slotflow_chain::addresses::VOTE.into();
         let meta = info.meta.as_mut().unwrap();
         (info.is_vote, meta.err, meta.inner_instructions, meta.log_messages) =
             (true, None, Vec::new(), Vec::new());

@@ -45,7 +45,8 @@ async fn promise_2_a_reader_from_before_a_compaction_reads_on_and_the_folder_sho
     assert_rebuilt(writer.store.committed(), &chain).await;
     assert_rebuilt(before, &chain).await;
     eventually("the old files to go", async || {
-        (Table::ALL.map(|table| files(&folder, table.name())) == [1; 7]).then_some(())
+        let counts = Table::ALL.map(|table| files(&folder, table.name()));
+        (counts[..10] == [1; 10] && counts[10..].iter().all(|&count| count <= 1)).then_some(())
     })
     .await;
 }

@@ -1,5 +1,6 @@
 //! The HTTP routes.
 
+mod admin;
 mod encode;
 mod failure;
 mod limit;
@@ -37,6 +38,8 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
             .or(status::routes(services.clone()))
             .unify()
             .or(reads::routes(services))
+            .unify()
+            .or(admin::routes(services.clone()))
             .unify()
             .boxed();
         hint = "there are GET /status, GET /health, POST /sql, GET /views, GET /metrics, and a WebSocket on any path";

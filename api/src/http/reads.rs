@@ -1,10 +1,9 @@
 //! `POST /sql`, `GET /views` and `GET /views/NAME`.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use http::header::{ACCEPT, AUTHORIZATION};
+use http::header::ACCEPT;
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
@@ -15,6 +14,7 @@ use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
+use super::admin::is_admin;
 use super::encode::Format;
 use super::limit::Running;
 use super::{Failure, body};
@@ -107,23 +107,11 @@ impl Read {
             .map_err(|error| Failure::bad_request(format!("commitment: {error}")))
     }
 
-    fn is_admin(&self) -> bool {
-        let offered = self
-            .headers
-            .get(AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-        // Comparing keyed hashes takes the same time however much of the key is right.
-        let hasher = RandomState::new();
-        offered
-            .zip(self.services.admin_key.as_deref())
-            .is_some_and(|(a, b)| hasher.hash_one(a) == hasher.hash_one(b))
-    }
-
     async fn answer(
         &self,
         query: impl Future<Output = Result<Answer, QueryError>>,
     ) -> Result<Response, Failure> {
-        let is_limited = self.services.rate_limit && !self.is_admin();
+        let is_limited = self.services.rate_limit && !is_admin(&self.services, &self.headers);
         let _turn = is_limited.then(|| self.running.admit(self.peer.ip())).transpose()?;
         let answer = query.await?;
         let format =

@@ -7,6 +7,7 @@ use http::StatusCode;
 use metrics::{counter, gauge};
 use serde_json::{Value, json};
 use slotflow_chain::{Heads, Slot};
+use slotflow_dataflow::history::{Progress, Redecoding};
 use slotflow_query::StoreStatus;
 use slotflow_sources::{Backfill, SourceState, SourceStatus};
 use warp::filters::BoxedFilter;
@@ -36,6 +37,8 @@ struct Report {
     sources: Vec<SourceStatus>,
     store: Option<StoreStatus>,
     filter: Arc<slotflow_chain::Filter>,
+    idls: Value,
+    redecode: Option<Progress>,
 }
 
 impl Report {
@@ -49,6 +52,8 @@ impl Report {
             sources,
             store: catalog.map(|catalog| catalog.store_status()),
             filter: services.filter.clone(),
+            idls: services.idls.borrow().clone(),
+            redecode: services.redecoding.as_ref().and_then(Redecoding::progress),
         }
     }
 
@@ -96,6 +101,8 @@ impl Report {
             "filter": self.filter,
             "sources": sources.collect::<Value>(),
             "store": store,
+            "idls": self.idls,
+            "redecode": self.redecode,
         });
         warp::reply::json(&status).into_response()
     }
@@ -138,6 +145,9 @@ impl Report {
                 .map(|_| "the store cannot be written".into()),
         );
         problems.extend(self.store.iter().filter_map(|store| store.journal_error.clone()));
+        let unused =
+            self.idls.as_array().into_iter().flatten().filter(|idl| idl["error"].is_string());
+        problems.extend(unused.map(|idl| format!("the IDL {} cannot be used", idl["file"])));
 
         let is_fed = !self.sources.iter().any(|source| is_down(&source))
             || self.sources.iter().any(|source| source.state == SourceState::Streaming);

@@ -66,10 +66,10 @@ enum Round {
 impl Client {
     pub(super) async fn replay(&self, request: Request) -> Result<Outcome, Failure> {
         let Request { subscription, commitment, query, mut span, has_start } = request;
-        let Services { live, engine, filter, .. } = &*self.services;
+        let Services { live, engine, filter, decoders, .. } = &*self.services;
         self.find_start(&mut span, has_start, commitment).await?;
         let is_partial = has_start && engine.is_some() && !filter.keep.is_complete();
-        let mut replay = Replay::new(query.clone(), commitment, span, is_partial);
+        let mut replay = Replay::new(query.clone(), commitment, span, is_partial, decoders.clone());
         let (addresses, mut tips) = (query.addresses().map(Arc::from), live.recent());
         // The subscription's id must reach the client before anything that is sent under it.
         live.flush(self.connection).await;

@@ -195,7 +195,7 @@ impl Session {
         }
         let query = Query::from_json(query.get()).map_err(|error| match error {
             QueryError::Shape(_) => Refusal::invalid_params(error),
-            QueryError::TooManyRequests(_) => {
+            QueryError::TooManyRequests(_) | QueryError::TooManyConditions => {
                 Refusal::new(-32602, &format!("invalid query: {error}"))
             }
         })?;

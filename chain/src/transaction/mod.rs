@@ -24,14 +24,9 @@ pub use signed::{Call, Signed};
 pub use token_balance::{TokenAmount, TokenBalance};
 pub use trace::{Log, LogKind, Outcome, Trace};
 
+use crate::addresses::VOTE;
 use crate::protobuf::{Corrupt, Fields, Value};
 use crate::{Address, base58};
-
-/// `Vote111111111111111111111111111111111111111`.
-pub const VOTE_PROGRAM: Address = [
-    7, 97, 72, 29, 53, 116, 116, 187, 124, 77, 118, 36, 235, 211, 189, 179, 216, 53, 94, 115, 209,
-    16, 67, 252, 13, 163, 83, 128, 0, 0, 0, 0,
-];
 
 /// A transaction that has not been parsed.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -138,8 +133,20 @@ impl<'a> Transaction<'a> {
     /// Whether its only top-level instruction is addressed to the vote program.
     pub fn is_vote(&self) -> bool {
         let mut top_level = self.instructions.iter().filter(|call| call.parent.is_none());
-        top_level.next().is_some_and(|call| *self.account(call.program) == VOTE_PROGRAM)
+        top_level.next().is_some_and(|call| *self.account(call.program) == VOTE)
             && top_level.next().is_none()
+    }
+
+    /// The program that the instruction at `ordinal` calls.
+    #[inline]
+    pub fn program(&self, ordinal: usize) -> &'a Address {
+        self.account(self.instructions[ordinal].program)
+    }
+
+    /// The ordinals of all that the instruction at `ordinal` called, directly or not.
+    pub fn descendants(&self, ordinal: usize) -> std::ops::Range<usize> {
+        let (depth, later) = (self.instructions[ordinal].depth, &self.instructions[ordinal + 1..]);
+        ordinal + 1..ordinal + 1 + later.iter().take_while(|call| call.depth > depth).count()
     }
 
     /// Visits the path of the instruction at `ordinal` in the call tree, from the top level down.

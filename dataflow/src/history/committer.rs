@@ -1,5 +1,5 @@
 //! Moves finalized blocks from the journal to the store, in batches, trying until it succeeds.
-//! Between batches it has the store compact itself and apply retention.
+//! Between batches it has the store compact itself, apply retention and take what is decoded again.
 
 use std::collections::HashSet;
 use std::sync::{Arc, mpsc};
@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use slotflow_chain::describe;
 use slotflow_query::{Engine, Unstored};
-use slotflow_sinks::{Batch, Disk, DiskError, Retention, Store, StoreError, checkpoint};
+use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError, checkpoint};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use super::graph::Work;
-use super::{HistoryError, Job, Tally};
+use super::outputs::Outputs;
+use super::{HistoryError, Job, Redecoding, Tally};
 use crate::AbortOnPanic;
 
 /// A batch is committed when its blocks take this much of the journal.
@@ -29,6 +30,8 @@ pub(super) struct Committer {
     pub(super) engine: Arc<Engine>,
     pub(super) disk: Disk,
     pub(super) retention: Retention,
+    pub(super) outputs: Outputs,
+    pub(super) redecoding: Redecoding,
     /// Cancelled when no more blocks will come.
     pub(super) drained: CancellationToken,
 }
@@ -54,16 +57,24 @@ impl Committer {
         _ = jobs.send(Some((Work::Fill(tally.counts()), None)));
 
         let (mut retry, mut upkeep) = (POLL, Upkeep { next: Instant::now(), error: None });
+        let mut rewrite: Option<Rewrite> = None;
         loop {
-            let stopping = self.drained.is_cancelled();
-            let blocks = self.due_batch(stopping);
+            let (stopping, is_asked) = (self.drained.is_cancelled(), self.redecoding.is_waiting());
+            let blocks = self.due_batch(stopping || is_asked);
             if blocks.is_empty() && stopping {
                 return Ok(());
             }
             let drained = self.drained.clone();
             let result = patiently(drained.clone(), self.commit(&blocks, &mut tally)).await?;
-            if result.is_ok() {
+            let mut is_busy = !blocks.is_empty();
+            if result.is_ok() && !rewrite.as_ref().is_some_and(Rewrite::holds_files) {
                 drained.run_until_cancelled(self.maintain(&mut upkeep)).await;
+            }
+            if result.is_ok() && is_asked {
+                rewrite = self.redecoding.begin(&self.store);
+            } else if result.is_ok() && !is_busy {
+                let step = self.redecoding.step(&mut rewrite, &mut self.store, &self.engine);
+                is_busy = drained.run_until_cancelled(step).await == Some(true);
             }
             let error = result.as_ref().err().map(|error| describe(error));
             self.engine
@@ -79,13 +90,13 @@ impl Committer {
                 None => POLL,
             };
             retry = pause;
-            if blocks.is_empty() || result.is_err() {
+            if !is_busy || result.is_err() {
                 drained.run_until_cancelled(tokio::time::sleep(pause)).await;
             }
         }
     }
 
-    async fn scan(&self) -> Result<Tally, HistoryError> {
+    async fn scan(&mut self) -> Result<Tally, HistoryError> {
         loop {
             let error = match patiently(
                 self.drained.clone(),
@@ -107,7 +118,7 @@ impl Committer {
     }
 
     /// The blocks to commit now, if any.
-    fn due_batch(&self, stopping: bool) -> Vec<Arc<Unstored>> {
+    fn due_batch(&self, is_urgent: bool) -> Vec<Arc<Unstored>> {
         // Parquet files should be large. ClickHouse merges its own, and is also read directly.
         let longest_wait = Duration::from_secs(match self.store {
             Store::Parquet(_) => 60,
@@ -122,7 +133,7 @@ impl Committer {
             is_full || !slots.insert(block.entry.header.slot)
         });
         let is_due = blocks.first().zip(blocks.last()).is_some_and(|(oldest, newest)| {
-            stopping
+            is_urgent
                 || end.is_some()
                 || oldest.since.elapsed() >= longest_wait
                 || newest.since.elapsed() >= QUIET
@@ -140,11 +151,12 @@ impl Committer {
             return Ok(());
         }
         let batch = block_in_place(|| {
-            let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows()?)));
+            let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows_to_store()?)));
             let batch = Batch::new(rows.collect::<Result<_, DiskError>>()?);
             batch.blocks().iter().for_each(|(entry, rows)| tally.add(entry, rows));
             checkpoint::save(&self.disk.folder, tally).map(|()| batch)
         })?;
+        block_in_place(|| self.outputs.write(&batch)).map_err(StoreError::Sink)?;
         self.store.commit(&batch).await
     }
 

@@ -194,7 +194,13 @@ impl Blocks {
     }
 
     fn build(&mut self, epoch: Epoch, block: &Block) -> Partial {
-        let rows = self.builder.build(block);
+        let catalog = &self.publisher.catalog;
+        let rows = self.builder.build(block, &catalog.decoders.current());
+        catalog.directory.notice(&rows);
+        let names = &rows[Table::Instructions]["name"];
+        metrics::counter!("slotflow_instructions_total").increment(names.len() as u64);
+        metrics::counter!("slotflow_undecoded_instructions_total")
+            .increment(names.null_count() as u64);
         let causes = &rows[Table::Transactions]["malformed"];
         let malformed = causes.len() - causes.null_count();
         metrics::counter!("slotflow_malformed_transactions_total").increment(malformed as u64);

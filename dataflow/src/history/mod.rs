@@ -11,8 +11,10 @@
 
 mod committer;
 mod graph;
+mod outputs;
 mod publisher;
 mod recorder;
+mod redecoding;
 mod tally;
 
 use std::ops::RangeInclusive;
@@ -21,14 +23,16 @@ use std::sync::{Arc, mpsc};
 use slotflow_chain::{ChainEvent, Slot};
 use slotflow_query::{Catalog, Engine, OtherWriter};
 use slotflow_sinks::journal::Journal;
-use slotflow_sinks::{Disk, DiskError, Retention, Store, StoreError};
+use slotflow_sinks::{Disk, DiskError, Retention, Sink, Store, StoreError};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::committer::Committer;
 use self::graph::Work;
+use self::outputs::Outputs;
 use self::recorder::Recorder;
+pub use self::redecoding::{Progress, Redecoding, Stage};
 pub use self::tally::Tally;
 
 /// The most bytes of blocks between the sequencer and the catalog. At the limit, sources wait.
@@ -69,6 +73,8 @@ pub struct History {
 pub struct Setup {
     pub journal: Journal,
     pub store: Store,
+    pub sinks: Vec<Box<dyn Sink>>,
+    pub redecoding: Redecoding,
     pub disk: Disk,
     pub retention: Retention,
     /// Without it, the view is filled by a scan.
@@ -84,12 +90,30 @@ pub struct Setup {
 impl History {
     /// An input, and the future that keeps history until the input ends and all is committed.
     pub fn new(setup: Setup) -> (Self, impl Future<Output = Result<(), HistoryError>>) {
-        let Setup { journal, store, disk, retention, tally, engine, workers, must_wait, lost } =
-            setup;
+        let Setup {
+            journal,
+            store,
+            sinks,
+            redecoding,
+            disk,
+            retention,
+            tally,
+            engine,
+            workers,
+            must_wait,
+            lost,
+        } = setup;
         let ((jobs, queue), catalog) = (mpsc::channel(), engine.catalog().clone());
         let drained = CancellationToken::new();
-        let committer =
-            Committer { store, engine, disk: disk.clone(), retention, drained: drained.clone() };
+        let committer = Committer {
+            store,
+            engine,
+            disk: disk.clone(),
+            retention,
+            outputs: Outputs::new(sinks),
+            redecoding,
+            drained: drained.clone(),
+        };
         let committer = committer.run(tally, catalog.unstored(), jobs.clone());
         let mut recorder = Recorder { journal, disk, catalog: catalog.clone(), must_wait, lost };
         let run = async move {

@@ -58,7 +58,7 @@ struct State {
 
 pub(super) struct Publisher {
     state: Mutex<State>,
-    catalog: Arc<Catalog>,
+    pub(super) catalog: Arc<Catalog>,
 }
 
 impl Publisher {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use metrics::{Counter, counter, gauge};
 use slotflow_chain::ChainEvent;
+use slotflow_operators::decode::Decoders;
 use slotflow_operators::live::{Feeds, Payload, Post, Recent};
 use tokio::sync::watch;
 
@@ -40,7 +41,11 @@ fn post_to(routed: &mut Vec<Routed>) -> impl Post<(ConnectionId, Subscription)> 
 }
 
 impl Matcher {
-    pub(super) fn new(sources: Vec<String>, tip: watch::Sender<Arc<Recent>>) -> Self {
+    pub(super) fn new(
+        sources: Vec<String>,
+        decoders: &Decoders,
+        tip: watch::Sender<Arc<Recent>>,
+    ) -> Self {
         // Registered now, so that they show as zero before anything has happened.
         counter!("spray_unparsed_transaction_errors_total").increment(0);
         for name in
@@ -54,7 +59,7 @@ impl Matcher {
             malformed: counter!("spray_mapping_errors_total", "source" => source),
         };
         let sources = sources.into_iter().map(counters).collect();
-        Self { feeds: Feeds::default(), sources, recent: Recent::default(), tip }
+        Self { feeds: Feeds::new(decoders), sources, recent: Recent::default(), tip }
     }
 
     pub(super) fn take(&mut self, input: Input, routed: &mut Vec<Routed>) {

@@ -14,7 +14,7 @@ use std::str::FromStr;
 
 use slotflow_chain::{BlockHash, BlockHeader, Slot};
 
-use super::json::{Json, key};
+use crate::json::{Json, key};
 
 /// The end of a block.
 #[derive(Debug, Clone)]

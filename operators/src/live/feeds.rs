@@ -10,6 +10,7 @@ use super::query::Query;
 use super::replay::Joint;
 use super::router::{Post, Router};
 use super::stream::Stream;
+use crate::decode::Decoders;
 
 /// What a subscription follows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,13 +27,13 @@ pub struct Feeds<K> {
     streams: [Stream<K>; Commitment::ALL.len()],
 }
 
-impl<K: Copy + Eq + Hash> Default for Feeds<K> {
-    fn default() -> Self {
-        Self { spray: Router::default(), streams: Commitment::ALL.map(Stream::new) }
-    }
-}
-
 impl<K: Copy + Eq + Hash> Feeds<K> {
+    /// Feeds without subscriptions.
+    pub fn new(decoders: &Decoders) -> Self {
+        let router = || Router::new(decoders.clone());
+        Self { spray: router(), streams: Commitment::ALL.map(|level| Stream::new(level, router())) }
+    }
+
     /// Starts a subscription under a key that is not in use.
     pub fn subscribe(&mut self, feed: Feed, key: K, query: Arc<Query>) {
         match feed {

@@ -4,6 +4,8 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use slotflow_chain::{Address, base58};
 
+use crate::decode::path::letters;
+
 /// A value that can be listed in a filter.
 pub(super) trait Listed: Ord + Sized {
     /// Reads one entry. `None` is an entry that is allowed but can never match.
@@ -97,6 +99,30 @@ impl Filter<Text> {
     pub(super) fn allows(&self, text: &[u8]) -> bool {
         self.allows_if(|allowed| {
             allowed.binary_search_by(|Text(entry)| entry[..].cmp(text)).is_ok()
+        })
+    }
+}
+
+/// A name, of which case and underscores do not count.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Name(pub(super) Vec<u8>);
+
+impl Listed for Name {
+    fn read(text: String) -> Result<Option<Self>, String> {
+        Ok(Some(Self(letters(&text).collect())))
+    }
+}
+
+impl Filter<Name> {
+    /// `name` is asked for only if there is a list.
+    #[inline(always)]
+    pub(super) fn allows<'n>(&self, name: impl FnOnce() -> Option<&'n str>) -> bool {
+        self.allows_if(|allowed| {
+            name().is_some_and(|name| {
+                allowed
+                    .binary_search_by(|Name(entry)| entry.iter().copied().cmp(letters(name)))
+                    .is_ok()
+            })
         })
     }
 }

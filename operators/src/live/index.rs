@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use foldhash::HashMap;
-use slotflow_chain::Transaction;
 use slotflow_chain::transaction::Outline;
 
 use super::filter::{Account, Filter};
 use super::query::{InstructionRequest, Query};
 use super::select::texts_of;
+use super::subject::Subject;
+use crate::decode::path::letters;
 
 /// A longer discriminator is filed under this many of its bytes.
 const LONGEST_PREFIX: usize = 8;
@@ -26,6 +27,7 @@ enum Key<'a> {
     Anything,
     Account(Account),
     TokenText(&'a [u8]),
+    Protocol(&'a [u8]),
     Call {
         program: Option<Account>,
         prefix: &'a [u8],
@@ -36,6 +38,7 @@ enum Key<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Probe {
     TokenText,
+    Protocol,
     Call { with_program: bool, prefix_len: usize },
 }
 
@@ -44,6 +47,7 @@ impl Key<'_> {
         match self {
             Self::Anything | Self::Account(_) => None,
             Self::TokenText(_) => Some(Probe::TokenText),
+            Self::Protocol(_) => Some(Probe::Protocol),
             Self::Call { program, prefix } => {
                 Some(Probe::Call { with_program: program.is_some(), prefix_len: prefix.len() })
             }
@@ -103,12 +107,22 @@ impl Index {
     }
 
     /// Adds the queries that are filed under anything else in the transaction.
-    pub(super) fn find_by_contents(&self, transaction: &Transaction<'_>, found: &mut Vec<usize>) {
+    pub(super) fn find_by_contents(&self, subject: &Subject<'_, '_>, found: &mut Vec<usize>) {
+        let transaction = subject.transaction;
         for &probe in self.probes.keys() {
             match probe {
                 Probe::TokenText => {
                     for text in transaction.token_balances.iter().flat_map(texts_of) {
                         self.find(&Key::TokenText(text), found);
+                    }
+                }
+                Probe::Protocol => {
+                    let mut name = Vec::new();
+                    for protocol in
+                        (0..transaction.instructions.len()).filter_map(|at| subject.protocol(at))
+                    {
+                        name.splice(.., letters(protocol));
+                        self.find(&Key::Protocol(&name), found);
                     }
                 }
                 Probe::Call { with_program, prefix_len } => {
@@ -160,6 +174,9 @@ fn instruction_keys(request: &InstructionRequest) -> Option<Vec<Key<'_>>> {
         .find_map(account_keys)
         .or_else(|| call_keys(request))
         .or_else(|| account_keys(&request.program_id))
+        .or_else(|| {
+            Some(request.protocol.values()?.iter().map(|name| Key::Protocol(&name.0)).collect())
+        })
 }
 
 fn call_keys(request: &InstructionRequest) -> Option<Vec<Key<'_>>> {

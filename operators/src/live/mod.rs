@@ -5,11 +5,11 @@
 //! that select the same items and fields of a transaction share one rendered payload.
 
 mod addresses;
+mod arguments;
 mod cursor;
 mod feeds;
 mod filter;
 mod index;
-mod json;
 mod query;
 mod recent;
 mod render;
@@ -17,6 +17,7 @@ mod replay;
 mod router;
 mod select;
 mod stream;
+mod subject;
 
 pub use cursor::Cursor;
 pub use feeds::{Feed, Feeds};

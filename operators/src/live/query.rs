@@ -6,7 +6,8 @@
 use serde::Deserialize;
 use slotflow_chain::transaction::LogKind;
 
-use super::filter::{Account, Filter, Prefix, Text};
+use super::arguments::{Condition, Join};
+use super::filter::{Account, Filter, Name, Prefix, Text};
 
 /// The most item requests in one query.
 pub const MAX_REQUESTS: usize = 100;
@@ -20,6 +21,9 @@ pub enum QueryError {
     /// It has more than [`MAX_REQUESTS`] item requests.
     #[error("query contains {0} item requests, but only {MAX_REQUESTS} is allowed")]
     TooManyRequests(usize),
+    /// It has more than that many conditions on arguments.
+    #[error("query contains more than {MAX_REQUESTS} conditions in `args`")]
+    TooManyConditions,
 }
 
 /// Declares JSON objects whose keys are camelCase, optional and checked.
@@ -97,6 +101,10 @@ objects! {
         a15: Filter<Account>,
         mentions_account: Filter<Account>,
         is_committed: Option<bool>,
+        protocol: Filter<Name>,
+        name: Filter<Name>,
+        args: Vec<Condition>,
+        args_join: Join,
         transaction: bool,
         transaction_instructions: bool,
         transaction_balances: bool,
@@ -147,7 +155,7 @@ field_sets! {
     }
     InstructionFields {
         transaction_index, instruction_address, program_id, accounts, data, d1, d2, d4, d8, error,
-        compute_units_consumed, is_committed, has_dropped_log_messages,
+        compute_units_consumed, is_committed, has_dropped_log_messages, protocol, name, args, decoded,
     }
     BalanceFields { transaction_index, account, pre, post }
     TokenBalanceFields {
@@ -163,6 +171,10 @@ impl Query {
     pub fn from_json(text: &str) -> Result<Self, QueryError> {
         let json = &mut serde_json::Deserializer::from_str(text);
         let query: Self = serde_path_to_error::deserialize(json)?;
+        if query.instructions.iter().map(|request| request.args.len()).sum::<usize>() > MAX_REQUESTS
+        {
+            return Err(QueryError::TooManyConditions);
+        }
         match query.transaction_requests() + query.rewards.len() {
             0..=MAX_REQUESTS => Ok(query),
             requests => Err(QueryError::TooManyRequests(requests)),

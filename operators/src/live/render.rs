@@ -3,9 +3,10 @@
 use slotflow_chain::transaction::{Malformed, TokenBalance, Version, signature_of};
 use slotflow_chain::{BlockHeader, RawTransaction, Reward, Slot};
 
-use super::json::{Json, key, members};
 use super::query::{BlockFields, Fields, RewardFields};
-use super::select::{Picks, Selection, Subject};
+use super::select::{Picks, Selection};
+use super::subject::Subject;
+use crate::json::{Json, key, members};
 
 /// Writes the payload of a transaction.
 pub(super) fn transaction(
@@ -184,6 +185,14 @@ impl Items<'_, '_, '_> {
             is_committed "isCommitted" => json.bool(transaction.outline.failure.is_none()),
             has_dropped_log_messages "hasDroppedLogMessages" =>
                 json.bool(self.subject.trace().outcomes[ordinal].dropped_logs),
+            protocol "protocol" => json.or_null(self.subject.protocol(ordinal).map(str::as_bytes), Json::text),
+            name "name" => json.or_null(self.subject.decoded(ordinal).0.map(|d| d.name.as_bytes()), Json::text),
+            args "args" => match self.subject.decoded(ordinal).1 {
+                "" => json.raw("null"),
+                args => json.raw(args),
+            },
+            decoded "decoded" =>
+                json.or_null(self.subject.decoded(ordinal).0.map(|d| d.fit.name().as_bytes()), Json::text),
         }
     }
 

@@ -12,6 +12,7 @@ use super::cursor::{Cursor, Position, Progress, Stamp};
 use super::query::Query;
 use super::router::{Payload, Router};
 use super::stream::send_block;
+use crate::decode::Decoders;
 
 /// The part of the chain that a stream is of.
 #[derive(Debug, Clone, Default)]
@@ -65,10 +66,16 @@ pub struct Replay {
 
 impl Replay {
     /// A stream of `query`. It is partial if history has less than the live feed.
-    pub fn new(query: Arc<Query>, commitment: Commitment, span: Span, is_partial: bool) -> Self {
+    pub fn new(
+        query: Arc<Query>,
+        commitment: Commitment,
+        span: Span,
+        is_partial: bool,
+        decoders: Decoders,
+    ) -> Self {
         let Span { from_slot, from_time, after, to_slot } = span;
         let mut replay = Self {
-            router: Router::default(),
+            router: Router::new(decoders),
             messages: Vec::new(),
             next: 0,
             from_slot,

@@ -9,11 +9,13 @@ use slotflow_chain::{BlockHeader, RawTransaction, Slot, Transaction};
 
 use super::cursor::Stamp;
 use super::index::Index;
-use super::json::Json;
 use super::query::{Fields, Query};
 use super::render;
-use super::select::{Selection, Subject};
+use super::select::Selection;
+use super::subject::Subject;
 use crate::address_book::AddressBook;
+use crate::decode::Decoders;
+use crate::json::Json;
 
 /// A subscriber with no matches is still sent a block this often, as a sign of life.
 const HEARTBEAT_SLOTS: Slot = 5;
@@ -60,6 +62,7 @@ pub(super) struct Router<K> {
     by_query: HashMap<Arc<Query>, usize>,
     by_subscriber: HashMap<K, usize>,
     index: Index,
+    decoders: Decoders,
     book: AddressBook,
     json: Json,
     candidates: Vec<usize>,
@@ -68,9 +71,10 @@ pub(super) struct Router<K> {
     pub(super) base: Option<Slot>,
 }
 
-impl<K> Default for Router<K> {
-    fn default() -> Self {
+impl<K: Copy + Eq + Hash> Router<K> {
+    pub(super) fn new(decoders: Decoders) -> Self {
         Self {
+            decoders,
             groups: Vec::new(),
             vacant: Vec::new(),
             by_query: HashMap::default(),
@@ -83,12 +87,10 @@ impl<K> Default for Router<K> {
             base: None,
         }
     }
-}
 
-impl<K: Copy + Eq + Hash> Router<K> {
     /// One without subscriptions that writes the same cursors.
     pub(super) fn sibling(&self) -> Self {
-        Self { base: self.base, ..Self::default() }
+        Self { base: self.base, ..Self::new(self.decoders.clone()) }
     }
 
     pub(super) fn free_caches(&mut self) {
@@ -180,8 +182,9 @@ impl<K: Copy + Eq + Hash> Router<K> {
         stamp: Option<Stamp<'_>>,
         post: &mut impl Post<K>,
     ) {
-        self.index.find_by_contents(transaction, &mut self.candidates);
-        let mut subject = Subject::new(transaction, &mut self.book);
+        let registry = self.decoders.current();
+        let mut subject = Subject::new(transaction, &mut self.book, &registry);
+        self.index.find_by_contents(&subject, &mut self.candidates);
         for &id in distinct(&mut self.candidates) {
             let group = &mut self.groups[id];
             let Some(selection) = Selection::new(&group.query, &mut subject) else { continue };

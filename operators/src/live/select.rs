@@ -6,28 +6,10 @@
 use std::collections::BTreeSet;
 
 use slotflow_chain::Transaction;
-use slotflow_chain::transaction::{Instruction, TokenBalance, Trace};
+use slotflow_chain::transaction::{Instruction, TokenBalance};
 
 use super::query::{InstructionRequest, Query, TokenBalanceRequest};
-use crate::address_book::AddressBook;
-
-/// A transaction, with its log read only if someone needs it.
-pub(super) struct Subject<'a, 'b> {
-    pub(super) transaction: &'b Transaction<'a>,
-    pub(super) book: &'b mut AddressBook,
-    trace: Option<Trace<'a>>,
-}
-
-impl<'a, 'b> Subject<'a, 'b> {
-    pub(super) fn new(transaction: &'b Transaction<'a>, book: &'b mut AddressBook) -> Self {
-        book.open(transaction);
-        Self { transaction, book, trace: None }
-    }
-
-    pub(super) fn trace(&mut self) -> &Trace<'a> {
-        self.trace.get_or_insert_with(|| self.book.trace(self.transaction))
-    }
-}
+use super::subject::Subject;
 
 /// Some positions in a list. Few lists pass 64 items, so few of these allocate.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -105,7 +87,9 @@ impl Selection {
         let instructions = &transaction.instructions;
         for request in &query.instructions {
             for (ordinal, instruction) in instructions.iter().enumerate() {
-                if !request.matches(transaction, instruction) {
+                if !(request.matches(transaction, instruction)
+                    && request.matches_decoded(subject, ordinal))
+                {
                     continue;
                 }
                 self.instructions.add(ordinal);
@@ -114,9 +98,7 @@ impl Selection {
                 self.balances.all |= request.transaction_balances;
                 self.token_balances.all |= request.transaction_token_balances;
                 if request.inner_instructions {
-                    (ordinal + 1..instructions.len())
-                        .take_while(|&later| instructions[later].depth > instruction.depth)
-                        .for_each(|descendant| self.instructions.add(descendant));
+                    transaction.descendants(ordinal).for_each(|below| self.instructions.add(below));
                 }
                 if request.parent_instructions {
                     std::iter::successors(instruction.parent, |&up| {
@@ -195,6 +177,14 @@ impl InstructionRequest {
             && self.positions().iter().enumerate().all(|(position, filter)| {
                 filter.allows_any(instruction.accounts.get(position).into_iter().map(account))
             })
+    }
+
+    #[inline(always)]
+    fn matches_decoded(&self, subject: &mut Subject<'_, '_>, ordinal: usize) -> bool {
+        self.protocol.allows(|| subject.protocol(ordinal))
+            && self.name.allows(|| Some(subject.decoded(ordinal).0?.name))
+            && (self.args.is_empty()
+                || self.args_join.holds(&self.args, subject.decoded(ordinal).1))
     }
 }
 

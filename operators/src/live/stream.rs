@@ -37,8 +37,8 @@ pub(super) struct Stream<K> {
 }
 
 impl<K: Copy + Eq + Hash> Stream<K> {
-    pub(super) fn new(commitment: Commitment) -> Self {
-        let (router, open) = (Router::default(), BTreeMap::new());
+    pub(super) fn new(commitment: Commitment, router: Router<K>) -> Self {
+        let open = BTreeMap::new();
         Self {
             commitment,
             router,

@@ -23,7 +23,7 @@ pub(super) struct Unrecorded {
 }
 
 /// The number that prints as exactly these digits.
-pub(super) fn number(digits: &[u8]) -> Option<u64> {
+pub(crate) fn number(digits: &[u8]) -> Option<u64> {
     matches!(digits, [b'0'] | [b'1'..=b'9', ..]).then_some(())?;
     digits.iter().try_fold(0u64, |value, &digit| {
         value.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into())

@@ -3,6 +3,7 @@
 //! A malformed transaction gets a row that holds its bytes and the cause, and stops nothing.
 
 mod columns;
+mod decoded;
 mod frames;
 mod parts;
 mod rebuild;
@@ -21,10 +22,15 @@ use slotflow_chain::{
 };
 
 use self::columns::Finish;
+pub(crate) use self::frames::number;
 use self::parts::{Balances, Instructions, Logs, TokenBalances};
 pub use self::rebuild::{Damaged, rebuild};
 use self::transactions::Transactions;
 use crate::address_book::AddressBook;
+use crate::decode::events::Events;
+use crate::decode::{Program, Registry};
+use crate::effects::{Call, Context, Ledger};
+use crate::json::Json;
 
 /// Up to the year 2286, which both stores can hold. Anything else is not a block time.
 const BLOCK_TIMES: std::ops::Range<i64> = 0..10_000_000_000;
@@ -36,12 +42,24 @@ struct Subject<'a, 'b> {
     signature: &'b [u8],
     trace: Trace<'a>,
     book: &'b mut AddressBook,
+    /// That of each instruction, if it can be decoded.
+    programs: &'b [Option<&'b Program>],
+    events: &'b Events,
+    /// These two are empty unless it succeeded.
+    ledger: &'b Ledger,
+    calls: &'b [Call<'a>],
+    json: &'b mut Json,
 }
 
 impl Subject<'_, '_> {
     #[inline(always)]
     fn account(&mut self, account: usize) -> &[u8] {
         self.book.text(self.transaction, account).bare()
+    }
+
+    fn context(&mut self) -> Context<'_> {
+        let Self { transaction, ledger, events, book, json, .. } = self;
+        Context { transaction, ledger, events, book, json }
     }
 }
 
@@ -50,23 +68,31 @@ impl Subject<'_, '_> {
 pub struct RowBuilder {
     book: AddressBook,
     signature: Vec<u8>,
+    gathered: Events,
+    ledger: Ledger,
+    json: Json,
     transactions: Transactions,
     instructions: Instructions,
     logs: Logs,
     balances: Balances,
     token_balances: TokenBalances,
+    events: decoded::Events,
+    transfers: decoded::Transfers,
+    swaps: decoded::Swaps,
+    token_changes: decoded::TokenChanges,
+    pool_creations: decoded::PoolCreations,
 }
 
 impl RowBuilder {
     /// The rows of `block` that history keeps and does not have yet.
-    pub fn build(&mut self, block: &Block) -> BlockRows {
+    pub fn build(&mut self, block: &Block, registry: &Registry) -> BlockRows {
         let Block { header, omitted, .. } = block;
         let mut votes = omitted.votes;
         for raw in &block.transactions {
             match Transaction::parse(&raw.bytes) {
                 Ok(transaction) => {
                     votes = votes.map(|votes| votes + u32::from(transaction.is_vote()));
-                    self.push(raw, &transaction, omitted);
+                    self.push(raw, &transaction, omitted, registry);
                 }
                 Err(_) if omitted.already_stored.iter().any(|earlier| earlier.takes(raw)) => {}
                 Err(why) => self.transactions.push_malformed(raw, why),
@@ -77,7 +103,7 @@ impl RowBuilder {
             has(&omitted.filter) && !omitted.already_stored.iter().any(has)
         };
         let rewards = if is_new(Table::Rewards) { &header.rewards[..] } else { &[] };
-        BlockRows::new(Table::ALL.map(|table| {
+        let tables = Table::ALL.map(|table| {
             let rows = match table {
                 Table::Blocks => {
                     let row = batch(table, header, block_columns(header, votes));
@@ -89,12 +115,24 @@ impl RowBuilder {
                 Table::Balances => self.balances.finish(),
                 Table::TokenBalances => self.token_balances.finish(),
                 Table::Rewards => reward_columns(rewards),
+                Table::Events => self.events.finish(),
+                Table::Transfers => self.transfers.finish(),
+                Table::Swaps => self.swaps.finish(),
+                Table::TokenChanges => self.token_changes.finish(),
+                Table::PoolCreations => self.pool_creations.finish(),
             };
             batch(table, header, rows)
-        }))
+        });
+        BlockRows::new(tables, registry.version)
     }
 
-    fn push(&mut self, raw: &RawTransaction, transaction: &Transaction<'_>, omitted: &Omitted) {
+    fn push(
+        &mut self,
+        raw: &RawTransaction,
+        transaction: &Transaction<'_>,
+        omitted: &Omitted,
+        registry: &Registry,
+    ) {
         let keep = &omitted.filter.keep;
         if !keep.takes(transaction) {
             return;
@@ -107,12 +145,32 @@ impl RowBuilder {
         self.book.open(transaction);
         self.signature.clear();
         base58::encode_into(transaction.outline.signatures[0], &mut self.signature);
+        let trace = self.book.trace(transaction);
+        let ordinals = 0..transaction.instructions.len();
+        let programs: Vec<_> =
+            ordinals.map(|at| registry.program(transaction.program(at))).collect();
+        let mut calls = Vec::new();
+        self.ledger.transfers.clear();
+        if transaction.outline.has_meta && transaction.outline.failure.is_none() {
+            calls = Call::all_in(transaction, &programs);
+            if is_new(Table::Transfers) || is_new(Table::Swaps) {
+                self.ledger.follow(transaction, &mut self.book);
+            }
+        }
+        if [Table::Events, Table::Swaps, Table::PoolCreations].into_iter().any(is_new) {
+            self.gathered.gather(transaction, &trace, &programs);
+        }
         let subject = &mut Subject {
             index: raw.index,
             transaction,
             signature: &self.signature,
-            trace: self.book.trace(transaction),
+            trace,
             book: &mut self.book,
+            programs: &programs,
+            events: &self.gathered,
+            ledger: &self.ledger,
+            calls: &calls,
+            json: &mut self.json,
         };
         for table in Table::ALL.into_iter().filter(|&table| is_new(table)) {
             match table {
@@ -121,6 +179,11 @@ impl RowBuilder {
                 Table::Logs => self.logs.push(subject),
                 Table::Balances => self.balances.push(subject),
                 Table::TokenBalances => self.token_balances.push(subject),
+                Table::Events => self.events.push(subject),
+                Table::Transfers => self.transfers.push(subject),
+                Table::Swaps => self.swaps.push(subject),
+                Table::TokenChanges => self.token_changes.push(subject),
+                Table::PoolCreations => self.pool_creations.push(subject),
                 Table::Blocks | Table::Rewards => {}
             }
         }

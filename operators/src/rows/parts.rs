@@ -4,6 +4,7 @@ use slotflow_chain::transaction::TokenAmount;
 
 use super::Subject;
 use super::columns::{Bytes, Flags, Lists, Texts, Twice, U32, U64, columns};
+use super::decoded::Decoding;
 
 columns!(Instructions {
     tx_index: U32,
@@ -17,6 +18,7 @@ columns!(Instructions {
     error: Texts,
     compute_units: U64,
     first_of_program: Flags,
+    decoding: Decoding,
 });
 
 impl Instructions {
@@ -46,6 +48,11 @@ impl Instructions {
             let is_first = !programs.contains(&program);
             programs.extend(is_first.then_some(program));
             self.first_of_program.push(is_first);
+
+            let Subject { programs, book, json, .. } = subject;
+            let decoded = programs[ordinal]
+                .and_then(|program| program.instruction(transaction, ordinal, book, json));
+            self.decoding.push(programs[ordinal], decoded, json);
         }
     }
 }

@@ -124,8 +124,8 @@ struct Tables<'a> {
     places: HashMap<&'a str, u8>,
 }
 
-/// The blocks of some rows. Each table's are in chain order, and the tables in that of `Table::ALL`.
-pub fn rebuild(tables: &[RecordBatch; Table::ALL.len()]) -> Result<Vec<Block>, Damaged> {
+/// The blocks of some rows. Each table's are in chain order, and the tables in that of `Table::RAW`.
+pub fn rebuild(tables: &[RecordBatch; Table::RAW.len()]) -> Result<Vec<Block>, Damaged> {
     let of = |table: Table| &tables[table as usize];
     let mut cells = Tables {
         transactions: Transactions::new(of(Table::Transactions)),

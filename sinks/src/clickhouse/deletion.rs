@@ -7,6 +7,7 @@ use itertools::Itertools;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Slot, SlotSet};
 
+use super::record::Record;
 use super::schema::{SLOTS_PER_PARTITION, attempts_table};
 use super::{COMMIT_TIMEOUT, ClickHouseError, ClickHouseStore};
 use crate::Retention;
@@ -96,7 +97,7 @@ impl ClickHouseStore {
         let mut coverage = self.record.coverage.clone();
         coverage.expire_below(last_old + 1);
         coverage.note_time(time.map(|time| (first, time)));
-        self.attempt(coverage, &[]).await
+        self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new()).await
     }
 
     /// The rows go first. If it stops between the two, the slots are still found to be damaged.
@@ -120,7 +121,7 @@ impl ClickHouseStore {
             }
             some.iter().for_each(|&(first, last)| coverage.remove(None, first..=last));
         }
-        self.attempt(coverage, &[]).await
+        self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new()).await
     }
 
     /// Gives later readers a pin of their own, if they see less than those before them.

@@ -9,28 +9,29 @@
 mod deletion;
 mod reader;
 mod record;
+mod rewrite;
 mod schema;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use arrow::array::{RecordBatch, UInt64Array};
+use arrow::array::{RecordBatch, UInt32Array, UInt64Array};
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow::error::ArrowError;
 use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use clickhouse::Client;
 use serde::{Deserialize, Serialize};
+use slotflow_chain::rows::slots;
 use slotflow_chain::tables::Table;
-use slotflow_chain::{Coverage, Slot, describe};
+use slotflow_chain::{Slot, describe};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 pub use self::reader::{Budget, Reader};
 use self::record::{Record, Row, fresh_attempt};
-use self::schema::{ATTEMPT, COMMITS, MARK};
-use crate::store::Blocks;
+use self::schema::{ATTEMPT, COMMITS, DECODING, MARK};
 use crate::{Batch, Committed, Contents, DiskError, FORMAT, durable};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -190,7 +191,8 @@ impl ClickHouseStore {
 
     fn reader(&self) -> Reader {
         let (client, database) = (self.client.clone(), self.database.clone());
-        Reader { client, database, condition: self.record.condition(), _pin: self.pin.clone() }
+        let (condition, decoded) = (self.record.condition(), self.record.decodings.condition());
+        Reader { client, database, condition, decoded, _pin: self.pin.clone() }
     }
 
     pub(crate) fn committed(&self) -> Committed {
@@ -204,24 +206,24 @@ impl ClickHouseStore {
             if self.catch_up().await? {
                 return Ok(());
             }
-            let mut coverage = self.record.coverage.clone();
-            coverage.merge(&batch.coverage());
-            self.attempt(coverage, batch.blocks()).await
+            let mut record = self.record.clone();
+            record.coverage.merge(&batch.coverage());
+            self.attempt(record, |table| crate::store::rows(batch.blocks(), table).collect()).await
         };
         timeout(COMMIT_TIMEOUT, commit).await?
     }
 
-    /// Inserts the blocks, and then the commit after the latest that this process has read.
-    async fn attempt(
+    /// Inserts each table's rows, and then commits `changed`, which was the latest record.
+    async fn attempt<'r>(
         &mut self,
-        coverage: Coverage,
-        blocks: &Blocks,
+        changed: Record,
+        rows: impl Fn(Table) -> Vec<&'r RecordBatch>,
     ) -> Result<(), ClickHouseError> {
         let attempt = self.next_attempt.take().unwrap_or_else(fresh_attempt);
-        let inserts = Table::ALL.map(|table| self.insert(table, blocks, attempt));
+        let record = changed.next(attempt);
+        let inserts = Table::ALL.map(|table| self.insert(table, rows(table), &record));
         futures::future::try_join_all(inserts).await?;
 
-        let record = self.record.next(attempt, coverage);
         let insert =
             self.client.insert_unescaped::<Row>(&format!("`{}`.{COMMITS}", self.database)).await?;
         let mut insert = insert
@@ -282,18 +284,26 @@ impl ClickHouseStore {
     async fn insert(
         &self,
         table: Table,
-        blocks: &Blocks,
-        attempt: u64,
+        mut rows: Vec<&RecordBatch>,
+        record: &Record,
     ) -> Result<(), ClickHouseError> {
-        if crate::store::rows(blocks, table).next().is_none() {
+        rows.retain(|rows| rows.num_rows() > 0);
+        if rows.is_empty() {
             return Ok(());
         }
         let mut fields = table.schema().fields().to_vec();
         fields.push(Field::new(ATTEMPT, DataType::UInt64, false).into());
+        fields.extend(
+            table.is_decoded().then(|| Field::new(DECODING, DataType::UInt32, false).into()),
+        );
         let schema = Arc::new(Schema::new(fields));
-        let stamped = crate::store::rows(blocks, table).map(|rows| {
+        let stamped = rows.into_iter().map(|rows| {
             let mut columns = rows.columns().to_vec();
-            columns.push(Arc::new(UInt64Array::from_value(attempt, rows.num_rows())));
+            columns.push(Arc::new(UInt64Array::from_value(record.attempt, rows.num_rows())));
+            if table.is_decoded() {
+                let decodings = slots(rows).iter().map(|&slot| record.decodings.at(slot));
+                columns.push(Arc::new(UInt32Array::from_iter_values(decodings)));
+            }
             RecordBatch::try_new(schema.clone(), columns)
         });
         let body = block_in_place(|| arrow_stream(&schema, stamped))?;

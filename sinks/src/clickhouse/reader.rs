@@ -54,6 +54,8 @@ pub struct Reader {
     pub(super) database: String,
     /// Holds for the rows of this commit.
     pub(super) condition: String,
+    /// What the rows of a decoded table must meet too, from `AND` on.
+    pub(super) decoded: String,
     /// While this is held, retention leaves those rows on disk.
     pub(super) _pin: Arc<()>,
 }
@@ -69,7 +71,8 @@ impl Reader {
     /// `FROM … WHERE …` for the rows of `table`. More conditions can follow, after `AND`.
     pub fn from(&self, table: Table) -> String {
         let Self { database, condition, .. } = self;
-        format!("FROM `{database}`.{} WHERE ({condition})", schema::attempts_table(table))
+        let decoded = if table.is_decoded() { &self.decoded[..] } else { "" };
+        format!("FROM `{database}`.{} WHERE ({condition}){decoded}", schema::attempts_table(table))
     }
 
     /// A table expression that holds these rows, which are columns of the tables.

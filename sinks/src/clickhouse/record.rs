@@ -3,13 +3,13 @@
 //! A writer numbers its attempts upward from a random start, and starts afresh after any failure.
 //! So the committed attempts are a few ranges, however many commits there have been.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use slotflow_chain::Coverage;
+use slotflow_chain::{Coverage, Slot};
 
-use super::schema::ATTEMPT;
+use super::schema::{ATTEMPT, decoding_condition};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -18,6 +18,42 @@ pub(super) struct Record {
     pub(super) attempt: u64,
     pub(super) accepted: Vec<Range<u64>>,
     pub(super) coverage: Coverage,
+    pub(super) decodings: Decodings,
+}
+
+/// The slots at which the decoding that counts changes, in order, and to what. It begins as 0.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Decodings(Vec<(Slot, u32)>);
+
+impl Decodings {
+    pub(super) fn at(&self, slot: Slot) -> u32 {
+        self.0.iter().rfind(|(from, _)| *from <= slot).map_or(0, |(_, decoding)| *decoding)
+    }
+
+    pub(super) fn highest(&self) -> u32 {
+        self.0.iter().map(|(_, decoding)| *decoding).max().unwrap_or(0)
+    }
+
+    pub(super) fn set(&mut self, slots: RangeInclusive<Slot>, decoding: u32) {
+        let (first, after) = (*slots.start(), slots.end() + 1);
+        let resumed = self.at(after);
+        self.0.retain(|(from, _)| !(first..=after).contains(from));
+        self.0.extend([(first, decoding), (after, resumed)]);
+        self.0.sort_unstable();
+        self.0.dedup_by_key(|(_, decoding)| *decoding);
+    }
+
+    pub(super) fn condition(&self) -> String {
+        let (edges, numbers) = self.lists();
+        match self.0.is_empty() {
+            true => String::new(),
+            false => decoding_condition(&format!("{edges:?}"), &format!("{numbers:?}")),
+        }
+    }
+
+    fn lists(&self) -> (Vec<Slot>, Vec<u32>) {
+        self.0.iter().copied().unzip()
+    }
 }
 
 /// A [`Record`] as ClickHouse holds it.
@@ -29,6 +65,8 @@ pub(super) struct Row {
     ends: Vec<u64>,
     kept_from: u64,
     coverage: String,
+    decoded_from: Vec<u64>,
+    decodings: Vec<u32>,
 }
 
 /// The start of a range of attempts that no other writer will come near.
@@ -38,13 +76,12 @@ pub(super) fn fresh_attempt() -> u64 {
 
 impl Record {
     /// The record that follows, if `attempt` commits.
-    pub(super) fn next(&self, attempt: u64, coverage: Coverage) -> Self {
-        let mut accepted = self.accepted.clone();
-        match accepted.last_mut() {
+    pub(super) fn next(mut self, attempt: u64) -> Self {
+        match self.accepted.last_mut() {
             Some(range) if range.end == attempt => range.end += 1,
-            _ => accepted.push(attempt..attempt + 1),
+            _ => self.accepted.push(attempt..attempt + 1),
         }
-        Self { number: self.number + 1, attempt, accepted, coverage }
+        Self { number: self.number + 1, attempt, ..self }
     }
 
     /// The condition that holds for just the rows that it commits.
@@ -71,13 +108,22 @@ impl Record {
         let (starts, ends) = self.accepted.iter().map(|range| (range.start, range.end)).unzip();
         let (kept_from, coverage) =
             (self.coverage.kept_from(), serde_json::to_string(&self.coverage)?);
-        Ok(Row { number: self.number, attempt: self.attempt, starts, ends, kept_from, coverage })
+        let (&Self { number, attempt, .. }, (decoded_from, decodings)) =
+            (self, self.decodings.lists());
+        Ok(Row { number, attempt, starts, ends, kept_from, coverage, decoded_from, decodings })
     }
 
     pub(super) fn from_row(
-        Row { number, attempt, starts, ends, coverage, .. }: Row,
+        Row { number, attempt, starts, ends, coverage, decoded_from, decodings, .. }: Row,
     ) -> serde_json::Result<Self> {
         let accepted = starts.into_iter().zip(ends).map(|(start, end)| start..end).collect();
-        Ok(Self { number, attempt, accepted, coverage: serde_json::from_str(&coverage)? })
+        let decodings = Decodings(decoded_from.into_iter().zip(decodings).collect());
+        Ok(Self {
+            number,
+            attempt,
+            accepted,
+            coverage: serde_json::from_str(&coverage)?,
+            decodings,
+        })
     }
 }

@@ -8,6 +8,7 @@ use crate::FORMAT;
 
 pub(super) const COMMITS: &str = "commits";
 pub(super) const ATTEMPT: &str = "attempt";
+pub(super) const DECODING: &str = "decoding";
 /// Followed by the format, this is the comment that marks a table as ours.
 pub(super) const MARK: &str = "slotflow format ";
 /// An epoch, which is about a day. Retention frees disk a partition at a time.
@@ -26,6 +27,14 @@ pub(super) fn from_latest(database: &str) -> String {
     )
 }
 
+/// From `AND` on, that a row is of the decoding that counts in its slot. These are two SQL lists.
+pub(super) fn decoding_condition(edges: &str, numbers: &str) -> String {
+    // Below the first edge nothing is found, and the item at 0 is 0.
+    format!(
+        " AND {DECODING} = {numbers}[indexOf({edges}, roundDown(slot, arrayConcat([0], {edges})))]"
+    )
+}
+
 /// Each table and view that the store needs, by name, with the statement that creates it.
 pub(super) fn objects(database: &str) -> Vec<(String, String)> {
     let comment = format!("COMMENT '{MARK}{FORMAT}'");
@@ -33,7 +42,7 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
     let commits = format!(
         "CREATE TABLE IF NOT EXISTS `{database}`.{COMMITS} (number UInt64, {ATTEMPT} UInt64, \
          starts Array(UInt64), ends Array(UInt64), kept_from UInt64, coverage String CODEC(ZSTD(1)), \
-         committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) ENGINE = MergeTree ORDER BY number \
+         decoded_from Array(UInt64), decodings Array(UInt32), committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) ENGINE = MergeTree ORDER BY number \
          SETTINGS index_granularity = 64, non_replicated_deduplication_window = 10000, {durable} {comment}"
     );
     let mut objects = vec![(COMMITS.to_owned(), commits)];
@@ -41,9 +50,17 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
         let (name, attempts, key) = (table.name(), attempts_table(table), table.key().join(", "));
         let columns: String = table.schema().fields().iter().map(|field| column(field)).collect();
         let indexes: String = table.indexed().iter().map(|name| index(name)).collect();
+        let [decoding, hidden, is_current] = match table.is_decoded() {
+            true => [
+                format!("{DECODING} UInt32 CODEC(LZ4), "),
+                format!(", {DECODING}"),
+                decoding_condition("assumeNotNull(latest).4", "assumeNotNull(latest).5"),
+            ],
+            false => Default::default(),
+        };
         let storage = format!(
             "CREATE TABLE IF NOT EXISTS `{database}`.{attempts} ({columns}{ATTEMPT} UInt64 CODEC(LZ4), \
-             {indexes}INDEX by_time block_time TYPE minmax GRANULARITY 1) \
+             {decoding}{indexes}INDEX by_time block_time TYPE minmax GRANULARITY 1) \
              ENGINE = MergeTree PARTITION BY intDiv(slot, {SLOTS_PER_PARTITION}) ORDER BY ({key}) \
              SETTINGS {durable} {comment}"
         );
@@ -51,11 +68,12 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
         // of the commit that this finds. Through `merge` it is pinned after.
         let view = format!(
             "CREATE VIEW IF NOT EXISTS `{database}`.{name} AS (\
-             WITH (SELECT (any(starts), arraySort(arrayConcat(any(starts), any(ends))), any(kept_from)) \
-             FROM (SELECT starts, ends, kept_from {})) AS latest \
-             SELECT * EXCEPT ({ATTEMPT}) FROM merge('{database}', '^{attempts}$') \
+             WITH (SELECT (any(starts), arraySort(arrayConcat(any(starts), any(ends))), any(kept_from), \
+             any(decoded_from), any(decodings)) \
+             FROM (SELECT starts, ends, kept_from, decoded_from, decodings {})) AS latest \
+             SELECT * EXCEPT ({ATTEMPT}{hidden}) FROM merge('{database}', '^{attempts}$') \
              WHERE has(assumeNotNull(latest).1, roundDown({ATTEMPT}, arrayConcat([0], assumeNotNull(latest).2))) \
-             AND slot >= assumeNotNull(latest).3) {comment}",
+             AND slot >= assumeNotNull(latest).3{is_current}) {comment}",
             from_latest(database)
         );
         objects.extend([(attempts, storage), (name.to_owned(), view)]);
@@ -65,7 +83,9 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
 
 /// Few enough values that each part can list them.
 fn is_repetitive(name: &str) -> bool {
-    name.ends_with("program_id") || matches!(name, "kind" | "version" | "reward_type" | "leader")
+    name.ends_with("program_id")
+        || matches!(name, "kind" | "version" | "reward_type" | "leader")
+        || matches!(name, "protocol" | "name" | "decoded" | "router" | "side" | "incomplete")
 }
 
 pub(super) fn column_type(field: &Field) -> String {

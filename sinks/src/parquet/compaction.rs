@@ -129,7 +129,7 @@ fn window(
 }
 
 /// Copies each row group that is full and shares its slots with no other, and rewrites the rest.
-fn merge_files(
+pub(super) fn merge_files(
     table: Table,
     files: &[&Arc<StoredFile>],
     out: impl Write + Send,

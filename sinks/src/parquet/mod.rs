@@ -10,6 +10,7 @@ mod index;
 mod manifest;
 mod read;
 mod repair;
+mod rewrite;
 mod write;
 
 use std::collections::{BTreeSet, HashSet};
@@ -31,6 +32,7 @@ use self::index::Run;
 use self::manifest::{MANIFEST, slots_of, time_span};
 pub use self::manifest::{Manifest, Segment};
 pub use self::read::Footer;
+pub(crate) use self::rewrite::Rewriting;
 use crate::durable::{self, At, DiskError};
 use crate::store::Blocks;
 use crate::{Batch, Committed, Contents, FORMAT, Retention};

@@ -31,8 +31,9 @@ const DICTIONARY_BYTES: usize = 8 << 20;
 /// The rows of a row group: those of a few blocks.
 pub(super) fn group_rows(table: Table) -> usize {
     match table {
-        Table::Transactions => 4 << 10,
-        Table::Blocks | Table::TokenBalances | Table::Rewards => 8 << 10,
+        Table::Transactions | Table::Events | Table::Swaps => 4 << 10,
+        Table::TokenChanges | Table::PoolCreations => 4 << 10,
+        Table::Blocks | Table::TokenBalances | Table::Rewards | Table::Transfers => 8 << 10,
         Table::Instructions | Table::Balances => 12 << 10,
         Table::Logs => 24 << 10,
     }
@@ -42,15 +43,17 @@ pub(super) fn group_rows(table: Table) -> usize {
 fn layout(table: Table, column: &str) -> (Option<Encoding>, Compression) {
     let zstd = Compression::ZSTD(ZstdLevel::default());
     match (table, column) {
-        (Table::Instructions, "signature") => (Some(Encoding::DELTA_BYTE_ARRAY), zstd),
+        (Table::Instructions | Table::Transfers, "signature") => {
+            (Some(Encoding::DELTA_BYTE_ARRAY), zstd)
+        }
         (Table::Transactions, "accounts" | "recent_blockhash")
         | (Table::TokenBalances, "account") => (None, zstd),
         (_, "tx_index" | "transaction_index") => {
             (Some(Encoding::DELTA_BINARY_PACKED), Compression::UNCOMPRESSED)
         }
-        (_, "pre" | "post") => (Some(Encoding::PLAIN), Compression::LZ4_RAW),
+        (_, "pre" | "post" | "amount" | "price") => (Some(Encoding::PLAIN), Compression::LZ4_RAW),
         (_, "signature" | "cosignatures" | "blockhash" | "parent_hash" | "lookups")
-        | (_, "data" | "message" | "frames" | "raw" | "return_data")
+        | (_, "data" | "message" | "frames" | "raw" | "return_data" | "args" | "uri")
         | (_, "pre_amount" | "post_amount" | "pre_balances" | "post_balance") => {
             (Some(Encoding::PLAIN), zstd)
         }

@@ -6,7 +6,7 @@
 use serde_json::Value;
 use slotflow_chain::base58;
 
-use self::Argument::{Authority, Extensions, Key, OptionalKey, Seed, Text, U8, U64};
+use self::Argument::{Authority, Extensions, Key, OptionalKey, Seed, Text, U8, U64, Words};
 
 const SYSTEM: &str = "11111111111111111111111111111111";
 const TOKEN: &str = "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA";
@@ -38,6 +38,8 @@ enum Argument {
     OptionalKey(&'static str),
     /// A string after its length.
     Seed(&'static str),
+    /// The same, with a shorter length.
+    Words(&'static str),
     /// A string to the end.
     Text(&'static str),
     Authority,
@@ -134,6 +136,9 @@ fn token(kind: &str, info: &Value) -> Option<Layout> {
         "amountToUiAmount" => (&[23], "mint", AMOUNT),
         "uiAmountToAmount" => (&[24], "mint", &[Text("uiAmount")]),
         "transferCheckedWithFee" => (&[26, 1], MOVE_CHECKED, &[U64("tokenAmount/amount"), U8("tokenAmount/decimals"), U64("feeAmount/amount")]),
+        "withdrawWithheldTokensFromMint" => (&[26, 2], "mint feeRecipient withdrawWithheldAuthority multisigWithdrawWithheldAuthority signers", &[]),
+        "harvestWithheldTokensToMint" => (&[26, 4], "mint sourceAccounts", &[]),
+        "initializeTokenMetadata" => (&[210, 225, 30, 162, 88, 184, 77, 141], "metadata updateAuthority mint mintAuthority", &[Words("name"), Words("symbol"), Words("uri")]),
         "withdrawExcessLamports" => (&[38], MOVE, &[]),
         "unwrapLamports" if info["amount"].is_null() => (&[45, 0], MOVE, &[]),
         "unwrapLamports" => (&[45, 1], MOVE, AMOUNT),
@@ -183,6 +188,10 @@ impl Argument {
             }
             Seed(path) => {
                 data.extend((field(path).as_str()?.len() as u64).to_le_bytes());
+                Text(path).write(info, data)?;
+            }
+            Words(path) => {
+                data.extend((field(path).as_str()?.len() as u32).to_le_bytes());
                 Text(path).write(info, data)?;
             }
             Text(path) => data.extend(field(path).as_str()?.as_bytes()),

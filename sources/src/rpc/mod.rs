@@ -3,6 +3,7 @@
 //! Two loops share one rate limit. `follow` keeps up with the finalized tip while no Geyser source
 //! does, and `backfill` fetches whatever history lacks.
 
+mod accounts;
 mod backfill;
 mod client;
 mod fetch;
@@ -18,6 +19,7 @@ use serde_json::{Value, json};
 use slotflow_chain::{BlockHash, Slot};
 use tokio::time::sleep;
 
+pub use self::accounts::Accounts;
 use self::client::{CallError, Client, Meaning};
 pub use self::start::Start;
 use crate::geyser::EndpointError;
@@ -42,6 +44,8 @@ pub struct RpcSettings {
     pub concurrency: NonZeroU16,
     /// Whether the server is not ready until the first backfill has caught up.
     pub wait_for_backfill: bool,
+    /// Whether it is asked for the supply and the names of tokens.
+    pub token_lookups: bool,
 }
 
 impl Default for RpcSettings {
@@ -52,6 +56,7 @@ impl Default for RpcSettings {
             requests_per_second: const { NonZeroU32::new(50).unwrap() },
             concurrency: const { NonZeroU16::new(8).unwrap() },
             wait_for_backfill: true,
+            token_lookups: true,
         }
     }
 }
@@ -59,6 +64,8 @@ impl Default for RpcSettings {
 /// A JSON-RPC endpoint.
 pub struct RpcSource {
     client: Client,
+    /// For token lookups, unless they are off.
+    pub accounts: Option<Accounts>,
     settings: RpcSettings,
     /// The finalized head has been near the tip, so all that is still missing shows as gaps.
     has_reached_tip: AtomicBool,
@@ -71,7 +78,9 @@ fn slot_options() -> Value {
 impl RpcSource {
     /// Checks the settings, without connecting.
     pub fn new(url: &str, settings: RpcSettings) -> Result<Self, EndpointError> {
+        let accounts = settings.token_lookups.then(|| Client::new(url, 1)).transpose()?;
         Ok(Self {
+            accounts: accounts.map(|client| Accounts(client.into())),
             client: Client::new(url, settings.requests_per_second.get())?,
             settings,
             has_reached_tip: false.into(),

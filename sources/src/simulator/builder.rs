@@ -2,12 +2,14 @@
 
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
+use slotflow_chain::addresses::{WRAPPED_SOL, address};
 use slotflow_chain::transaction::Failure;
 use slotflow_chain::{Address, base58};
 use yellowstone_grpc_proto::prelude as proto;
 
 const LOG_LIMIT: usize = 10_000;
 const SIGNATURE_FEE: u64 = 5000;
+pub(super) const TOKEN_ACCOUNT_RENT: u64 = 2_039_280;
 
 /// One call of a program, and the calls that it makes.
 #[derive(Clone, Default)]
@@ -42,6 +44,8 @@ pub(super) struct Plan {
     pub(super) holdings: Vec<Holding>,
     /// Lamports that the payer sends.
     pub(super) payments: Vec<(Address, u64)>,
+    /// Lamports that a program takes from its own accounts and gives to the payer.
+    pub(super) receipts: Vec<(Address, u64)>,
     pub(super) priority_fee: u64,
     /// `None` for legacy.
     pub(super) version: Option<u8>,
@@ -85,23 +89,37 @@ impl Plan {
 
         let fee = SIGNATURE_FEE + self.priority_fee;
         let mut pre_balances: Vec<u64> =
-            keys.iter().map(|key| 2_039_280 << (key[0] % 16)).collect();
+            keys.iter().map(|key| TOKEN_ACCOUNT_RENT << (key[0] % 16)).collect();
         pre_balances[0] = fee
             + self.payments.iter().map(|payment| payment.1).sum::<u64>()
             + random.random_range(0..1 << 36);
-        let mut post_balances = pre_balances.clone();
-        post_balances[0] -= fee;
-        for (recipient, lamports) in self.payments.iter().filter(|_| error.is_none()) {
-            post_balances[0] -= lamports;
-            post_balances[usize::from(run.index(recipient))] += lamports;
+        let mut changes = vec![0; keys.len()];
+        for Holding { account, mint, pre, post, .. } in &self.holdings {
+            let (at, is_sol) =
+                (usize::from(run.index(account)), *mint == const { address(WRAPPED_SOL) });
+            let wrapped = |amount: u64| if is_sol { amount } else { 0 };
+            pre_balances[at] = pre.map_or(0, |pre| TOKEN_ACCOUNT_RENT + wrapped(pre));
+            changes[at] = wrapped(*post) as i64 - wrapped(pre.unwrap_or(0)) as i64;
         }
+        for (account, lamports) in &self.receipts {
+            let at = usize::from(run.index(account));
+            pre_balances[at] += lamports;
+            changes[at] -= *lamports as i64;
+            changes[0] += *lamports as i64;
+        }
+        for (recipient, lamports) in &self.payments {
+            changes[usize::from(run.index(recipient))] += *lamports as i64;
+            changes[0] -= *lamports as i64;
+        }
+        let after = |(pre, change): (&u64, i64)| pre.strict_add_signed(error.map_or(change, |_| 0));
+        let mut post_balances: Vec<u64> = pre_balances.iter().zip(changes).map(after).collect();
+        post_balances[0] -= fee;
         let token_balances = |amount: &dyn Fn(&Holding) -> Option<u64>| {
             let balance = |holding: &Holding| {
                 Some(holding.report(run.index(&holding.account), amount(holding)?))
             };
             let mut balances: Vec<_> = self.holdings.iter().filter_map(balance).collect();
             balances.sort_by_key(|balance| balance.account_index);
-            balances.dedup_by_key(|balance| balance.account_index);
             balances
         };
         let as_bytes = |keys: &[Address]| keys.iter().map(|key| key.to_vec()).collect();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use prost::Message;
 use slotflow_chain::{Block, Filter};
+use slotflow_operators::decode::Decoders;
 use slotflow_operators::rows::RowBuilder;
 use slotflow_query::{Catalog, Engine};
 use slotflow_sinks::journal::Journal;
@@ -68,7 +69,9 @@ impl Writer {
 
     pub async fn commit(&mut self, chain: &[SimulatedBlock]) {
         let blocks: Vec<_> = as_read(chain).into_iter().map(Arc::new).collect();
-        let rows = blocks.iter().map(|block| RowBuilder::default().build(block).into());
+        let rows = blocks
+            .iter()
+            .map(|block| RowBuilder::default().build(block, &Decoders::default().current()).into());
         let entries = self.journal.append(&blocks).unwrap();
         self.store.commit(&Batch::new(entries.iter().cloned().zip(rows).collect())).await.unwrap();
         entries.iter().for_each(|entry| entry.release());
@@ -99,7 +102,8 @@ pub async fn assert_rebuilt(store: Committed, chain: &[SimulatedBlock]) {
 
 /// Checks that the store gives back these blocks, field for field as prost decodes them.
 pub async fn assert_rebuilt_blocks(store: Committed, blocks: &[Block]) {
-    let catalog = Catalog::new(store, Vec::new(), &Filter::default()).0;
+    let catalog =
+        Catalog::new(store, Vec::new(), &Filter::default(), Decoders::default(), Arc::default()).0;
     let engine = Engine::new(catalog.into(), tokio::runtime::Handle::current()).unwrap();
     let mut rebuilt: Vec<Arc<Block>> = Vec::new();
     while let (more, _) =

@@ -3,33 +3,22 @@
 //! Wallets, pools and programs are drawn so that a few are busy and most are rare, and sizes are
 //! close to mainnet's: about 5 kB and a dozen instructions for each transaction.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+mod trades;
+
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use slotflow_chain::{Address, Slot, base58};
 use yellowstone_grpc_proto::prelude as proto;
 
-use super::builder::{Call, Holding, Plan};
+use super::builder::{Call, Plan, TOKEN_ACCOUNT_RENT};
 
 const SYSTEM: &str = "11111111111111111111111111111111";
 const COMPUTE_BUDGET: &str = "ComputeBudget111111111111111111111111111111";
 const TOKEN: &str = "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA";
 const ASSOCIATED_TOKEN: &str = "ATokenGPvbdGVxr1b2hvZbsiqW5xWH25efTNsLJA8knL";
 const MEMO: &str = "MemoSq4gqABAXKb96qnH8TysNcWxMyWCqXgDLGmfcHr";
-const WRAPPED_SOL: &str = "So11111111111111111111111111111111111111112";
-const ROUTER: &str = "JUP6LkbZbjS1jKKwapdHNy74zcZ3tLUZoi5QNyVTaV4";
-const EXCHANGES: [&str; 6] = [
-    "pAMMBay6oceH9fJKBRHGP5D4bD4sWpmSwMn52FMfXEA",
-    "6EF8rrecthR5Dkzon8Nwu78hRvfCKubJ14M5uBEwF6P",
-    "LBUZKhRxPF3XUpBCjp4YzTKgLccjZhTSDM9YuVaPwxo",
-    "675kPX9MHTjS2zt1qfr1NYHuzeLXfQM9H24wFSUt1Mp8",
-    "whirLbMiicVdio4qvUfM5KAg6Ct8VwpYzGff3uctyCc",
-    "CAMMCzo5YL8w4VFF8KVHrK22GGUsp5VTaW7grrKgrWqK",
-];
 const WALLETS: u64 = 2_000_000;
-const POOLS: u64 = 20_000;
 const OTHER_PROGRAMS: u64 = 400;
-const TOKEN_ACCOUNT_RENT: u64 = 2_039_280;
 
 /// Kinds of made-up address.
 #[derive(Clone, Copy)]
@@ -80,6 +69,7 @@ impl Traffic {
                 self.pay(&mut plan, Kind::Wallet, recipient)
             }
             76..78 => memo(&mut self.random),
+            78 if self.random.random_bool(0.1) => self.launch(&mut plan),
             _ => self.other_program(),
         };
         if main.units.is_some() && self.random.random_bool(0.3) {
@@ -106,74 +96,13 @@ impl Traffic {
         call(SYSTEM, &[plan.payer, recipient], &[&2u32.to_le_bytes(), &lamports.to_le_bytes()])
     }
 
-    fn swap(&mut self, plan: &mut Plan) -> Call {
-        let number = self.popular(POOLS);
-        let (pool, exchange) =
-            (self.address(Kind::Pool, number), EXCHANGES[number as usize % EXCHANGES.len()]);
-        let mut sides = [(known(WRAPPED_SOL), 9), (self.address(Kind::Mint, number / 2), 6)];
-        sides.rotate_left(self.random.random_range(0..2));
-        let mut swap = self.program_call(known(exchange), "Swap", 24);
-        swap.accounts = vec![pool, plan.payer, known(TOKEN)];
-        swap.accounts.extend(
-            (0..self.random.random_range(2..9)).map(|n| self.address(Kind::State, number * 16 + n)),
-        );
-        for ((mint, decimals), (from, to)) in
-            sides.into_iter().zip([(plan.payer, pool), (pool, plan.payer)])
-        {
-            let (source, destination) = (token_account(from, mint), token_account(to, mint));
-            let (amount, held) = (self.popular(1 << 40), self.random.random_range(0..1 << 50));
-            let is_new = to == plan.payer && self.random.random_bool(0.25);
-            if is_new {
-                plan.payments.push((destination, TOKEN_ACCOUNT_RENT));
-                plan.calls.push(open_token_account(to, destination, mint));
-            }
-            let holding = |account: Address, owner: Address, pre: Option<u64>, post: u64| Holding {
-                account,
-                mint,
-                owner,
-                program: known(TOKEN),
-                decimals,
-                pre,
-                post,
-            };
-            let before = (!is_new).then_some(held / 3);
-            plan.holdings.push(holding(source, from, Some(held + amount), held));
-            plan.holdings.push(holding(destination, to, before, before.unwrap_or(0) + amount));
-            let data: &[&[u8]] = &[&[12], &amount.to_le_bytes(), &[decimals as u8]];
-            swap.calls.push(token_call(
-                "TransferChecked",
-                &[source, mint, destination, from],
-                data,
-            ));
-            swap.accounts.extend([source, destination, mint]);
-        }
-        let event = self.bytes(120..360);
-        swap.lines.push(format!("Program data: {}", BASE64_STANDARD.encode(&event)));
-        if number.is_multiple_of(3) {
-            let authority = self.address(Kind::State, number % 6);
-            swap.calls.push(Call { units: Some(2000), ..call(exchange, &[authority], &[&event]) });
-        }
-        swap
-    }
-
-    fn route(&mut self, plan: &mut Plan) -> Call {
-        let mut route = self.program_call(known(ROUTER), "Route", 40);
-        for _ in 0..self.random.random_range(1..=3) {
-            let hop = self.swap(plan);
-            route.accounts.extend(hop.accounts.iter().chain([&hop.program]));
-            let event = Call {
-                units: Some(200),
-                ..call(ROUTER, &[route.program], &[&self.bytes(128..129)])
-            };
-            route.calls.extend([hop, event]);
-        }
-        route
-    }
-
     fn other_program(&mut self) -> Call {
         let number = self.popular(OTHER_PROGRAMS);
         let size = 8 + self.popular(900) as usize;
-        let mut call = self.program_call(self.address(Kind::Program, number), "Update", size);
+        // Its data starts with one of its program's few discriminators.
+        let (program, mut data) = (self.address(Kind::Program, number), self.bytes(size..size + 1));
+        data[..8].copy_from_slice(&program[self.random.random_range(0..3)..][..8]);
+        let mut call = self.program_call(program, "Update", data);
         for _ in 0..self.random.random_range(2..40) {
             let state = self.popular(2000);
             call.accounts.push(self.address(Kind::State, (number + 1) << 32 | state));
@@ -186,10 +115,7 @@ impl Traffic {
         call
     }
 
-    /// A call whose data starts with one of its program's few discriminators.
-    fn program_call(&mut self, program: Address, name: &str, size: usize) -> Call {
-        let mut data = self.bytes(size..size + 1);
-        data[..8].copy_from_slice(&program[self.random.random_range(0..3)..][..8]);
+    fn program_call(&mut self, program: Address, name: &str, data: Vec<u8>) -> Call {
         let lines = vec![format!("Program log: Instruction: {name}")];
         Call {
             program,
@@ -221,10 +147,6 @@ impl Traffic {
 
 fn known(text: &str) -> Address {
     base58::decode_address(text).expect("a well-known address")
-}
-
-fn token_account(owner: Address, mint: Address) -> Address {
-    std::array::from_fn(|at| owner[at].wrapping_add(mint[31 - at]))
 }
 
 fn call(program: &str, accounts: &[Address], data: &[&[u8]]) -> Call {

@@ -13,7 +13,7 @@ macro_rules! key {
         $json.raw(concat!(",\"", $name, "\":"))
     };
 }
-pub(super) use key;
+pub(crate) use key;
 
 /// Writes each member whose field is selected: `field "name" => what writes its value`.
 macro_rules! members {
@@ -24,31 +24,39 @@ macro_rules! members {
         })*
     }};
 }
-pub(super) use members;
+pub(crate) use members;
 
 #[derive(Default)]
-pub(super) struct Json(pub(super) Vec<u8>);
+pub(crate) struct Json(pub(crate) Vec<u8>);
 
 impl Json {
+    pub(crate) fn as_str(&self) -> &str {
+        std::str::from_utf8(&self.0).unwrap_or_default()
+    }
+
     #[inline(always)]
-    pub(super) fn raw(&mut self, text: &str) -> &mut Self {
+    pub(crate) fn raw(&mut self, text: &str) -> &mut Self {
         self.0.extend_from_slice(text.as_bytes());
         self
     }
 
     #[inline(always)]
-    pub(super) fn object(&mut self, members: impl FnOnce(&mut Self)) {
-        self.enclose(*b"{}", members);
+    pub(crate) fn object(&mut self, members: impl FnOnce(&mut Self)) {
+        let start = self.0.len();
+        members(self);
+        self.close(start, *b"{}");
     }
 
     /// Writes a list whose items write their own commas.
     #[inline(always)]
-    pub(super) fn bracket(&mut self, items: impl FnOnce(&mut Self)) {
-        self.enclose(*b"[]", items);
+    pub(crate) fn bracket(&mut self, items: impl FnOnce(&mut Self)) {
+        let start = self.0.len();
+        items(self);
+        self.close(start, *b"[]");
     }
 
     #[inline(always)]
-    pub(super) fn list<T>(
+    pub(crate) fn list<T>(
         &mut self,
         items: impl IntoIterator<Item = T>,
         mut write: impl FnMut(&mut Self, T),
@@ -56,10 +64,9 @@ impl Json {
         self.bracket(|json| items.into_iter().for_each(|item| write(json.raw(","), item)));
     }
 
+    /// Encloses the members or items that were written from `start` on.
     #[inline(always)]
-    fn enclose(&mut self, [open, close]: [u8; 2], contents: impl FnOnce(&mut Self)) {
-        let start = self.0.len();
-        contents(self);
+    pub(crate) fn close(&mut self, start: usize, [open, close]: [u8; 2]) {
         match self.0.get_mut(start) {
             Some(comma) => *comma = open,
             None => self.0.push(open),
@@ -68,7 +75,7 @@ impl Json {
     }
 
     #[inline(always)]
-    pub(super) fn or_null<T>(&mut self, value: Option<T>, write: impl FnOnce(&mut Self, T)) {
+    pub(crate) fn or_null<T>(&mut self, value: Option<T>, write: impl FnOnce(&mut Self, T)) {
         match value {
             Some(value) => write(self, value),
             None => _ = self.raw("null"),
@@ -76,7 +83,7 @@ impl Json {
     }
 
     #[inline(always)]
-    pub(super) fn bool(&mut self, value: bool) {
+    pub(crate) fn bool(&mut self, value: bool) {
         if value {
             self.raw("true")
         } else {
@@ -85,7 +92,7 @@ impl Json {
     }
 
     #[inline(always)]
-    pub(super) fn int(&mut self, value: impl itoa::Integer) {
+    pub(crate) fn int(&mut self, value: impl itoa::Integer) {
         match itoa::Buffer::new().format(value).as_bytes() {
             &[digit] => self.0.push(digit),
             digits => self.0.extend_from_slice(digits),
@@ -94,18 +101,27 @@ impl Json {
 
     /// An integer in a string, because it can pass 2^53.
     #[inline(always)]
-    pub(super) fn decimal(&mut self, value: impl itoa::Integer) {
+    pub(crate) fn decimal(&mut self, value: impl itoa::Integer) {
         self.raw("\"").int(value);
         self.raw("\"");
     }
 
+    /// A number, or a string where JavaScript would lose digits of it.
     #[inline(always)]
-    pub(super) fn base58(&mut self, bytes: &[u8]) {
+    pub(crate) fn exact(&mut self, value: i128) {
+        match i64::try_from(value) {
+            Ok(small) if small.unsigned_abs() < 1 << 53 => self.int(small),
+            _ => self.decimal(value),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn base58(&mut self, bytes: &[u8]) {
         base58::encode_into(bytes, &mut self.raw("\"").0);
         self.raw("\"");
     }
 
-    pub(super) fn hex(&mut self, bytes: &[u8]) {
+    pub(crate) fn hex(&mut self, bytes: &[u8]) {
         let start = self.raw("\"0x").0.len();
         self.0.resize(start + bytes.len() * 2, 0);
         hex::encode_to_slice(bytes, &mut self.0[start..]).expect("two digits for each byte");
@@ -113,7 +129,7 @@ impl Json {
     }
 
     #[inline(always)]
-    pub(super) fn address(&mut self, text: &AddressText) {
+    pub(crate) fn address(&mut self, text: &AddressText) {
         let end = self.0.len() + usize::from(text.len) - 1;
         self.0.extend_from_slice(&text.item[1..]);
         self.0.truncate(end);
@@ -121,7 +137,7 @@ impl Json {
 
     /// An address with its comma.
     #[inline(always)]
-    pub(super) fn address_item(&mut self, text: &AddressText) {
+    pub(crate) fn address_item(&mut self, text: &AddressText) {
         let end = self.0.len() + usize::from(text.len);
         self.0.extend_from_slice(&text.item);
         self.0.truncate(end);
@@ -129,7 +145,7 @@ impl Json {
 
     /// Text from the chain, which may hold anything.
     #[inline]
-    pub(super) fn text(&mut self, text: &[u8]) {
+    pub(crate) fn text(&mut self, text: &[u8]) {
         if is_plain(text) {
             self.raw("\"").0.extend_from_slice(text);
             self.raw("\"");
