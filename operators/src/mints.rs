@@ -77,3 +77,16 @@ pub fn metadata_address(mint: &Address) -> Address {
     let has_no_key = |address: &Address| CompressedEdwardsY(*address).decompress().is_none();
     (0..=u8::MAX).rev().map(candidate).find(has_no_key).expect("half of all hashes will do")
 }
+
+#[cfg(test)]
+mod tests {
+    use slotflow_chain::addresses::{USDC, address};
+
+    use super::*;
+
+    #[test]
+    fn the_metadata_account_is_where_metaplex_puts_it() {
+        let found = metadata_address(&address(USDC));
+        assert_eq!(found, address("5x38Kp4hvdomTCnCrAny4UtMUt5rQBdB6px2K1Ui45Wq"));
+    }
+}

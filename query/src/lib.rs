@@ -12,6 +12,7 @@ mod dialect;
 mod directory;
 mod engine;
 mod error;
+mod few_groups;
 mod growth;
 mod history;
 mod planner;

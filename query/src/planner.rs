@@ -30,7 +30,7 @@ use crate::derived::{self, DIRECTORY};
 use crate::engine::MEMORY_LIMIT;
 use crate::pushdown::push_down;
 use crate::scan::{Reading, TableAt, add_hints};
-use crate::{Directory, dialect};
+use crate::{Directory, dialect, few_groups};
 
 const CATALOG: &str = "slotflow";
 const TABLES: &str = "public";
@@ -129,10 +129,8 @@ impl Planner {
             }
             plan = add_hints(plan)?;
         }
-        execute_stream(
-            state.query_planner().create_physical_plan(&plan, &state).await?,
-            self.tasks.clone(),
-        )
+        let plan = state.query_planner().create_physical_plan(&plan, &state).await?;
+        execute_stream(few_groups::install(plan)?, self.tasks.clone())
     }
 }
 

@@ -58,3 +58,9 @@ SELECT tx_index, string_agg(program_id, ',' ORDER BY ordinal) AS all, array_agg(
 SELECT logs.program_id, v.failed, count(*) AS n FROM logs JOIN views.program_activity v USING (program_id) WHERE logs.program_id NOT IN (SELECT fee_payer FROM transactions WHERE success) GROUP BY 1, 2 ORDER BY 1;
 SELECT program_id FROM (SELECT program_id FROM logs UNION SELECT pubkey FROM rewards) ORDER BY 1;
 = SELECT slot / 4 * 4 AS bucket, sum(fee * 999999999999999999) AS huge, sum(fee / 1000) AS small FROM transactions GROUP BY 1 ORDER BY 2 DESC LIMIT 3;
+SELECT i.program_id, count(*) AS n, sum(fee) FILTER (WHERE NOT t.success) AS lost, avg(ordinal) AS at FROM transactions t LEFT JOIN instructions i ON t.signature = i.signature AND ordinal > 6 GROUP BY 1 ORDER BY 1;
+= SELECT protocol, name, decoded, count(*) AS n FROM instructions GROUP BY 1, 2, 3 ORDER BY 1, 2, 3;
+SELECT side, router, count(price) AS n, max(price) AS high, sum(quote_amount) AS volume FROM swaps WHERE price > 0.00001 GROUP BY 1, 2 ORDER BY 1, 2;
+= SELECT kind, sum(amount) AS total, count(DISTINCT destination_owner) AS owners FROM transfers GROUP BY 1 ORDER BY 1;
+SELECT name, sum(arg_int(args, 'amount')) AS total FROM instructions WHERE protocol = 'spl_token' GROUP BY 1 ORDER BY 1;
+SELECT * FROM decode_coverage ORDER BY program_id;

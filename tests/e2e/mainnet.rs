@@ -20,7 +20,7 @@ use crate::support::{
 
 const NEWEST: u64 = 361_774_429;
 
-fn data() -> Option<PathBuf> {
+pub fn data() -> Option<PathBuf> {
     let folder = std::env::var_os("SLOTFLOW_MAINNET_DATA")
         .map(PathBuf::from)
         .filter(|folder| folder.is_dir());

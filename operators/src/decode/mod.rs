@@ -15,9 +15,6 @@ pub mod path;
 mod read;
 mod registry;
 
-#[cfg(test)]
-mod tests;
-
 use slotflow_chain::Address;
 
 pub use self::args::Args;

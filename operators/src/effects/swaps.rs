@@ -186,20 +186,21 @@ impl Hop<'_> {
         sent.map(|transfer| i128::from(transfer.amount)).reduce(|a, b| a + b)
     }
 
-    /// All that left the account which paid the vault, less what the token itself charged.
+    /// All that left the account which paid the vault.
     fn given(&self, vault: Option<usize>) -> Option<u64> {
         let main = self.tokens().filter(|t| is(t.destination, vault)).max_by_key(|t| t.amount)?;
-        let sum = |kind: Kind, source: Option<usize>| -> u128 {
-            let own = self.transfers.iter().filter(|t| t.kind == kind && is(t.source, source));
-            own.map(|transfer| u128::from(transfer.amount)).sum()
-        };
-        let sent = sum(Kind::Token, main.source.map(|party| party.account));
-        sent.checked_sub(sum(Kind::TransferFee, vault))?.try_into().ok()
+        let mut sent = self.tokens().filter(|transfer| transfer.source == main.source);
+        sent.try_fold(0u64, |sum, transfer| sum.checked_add(transfer.amount))
     }
 
-    /// The vault's payment to the trader. Any smaller ones are fees.
+    /// What arrived of the vault's payment to the trader. Any smaller payments are fees.
     fn taken(&self, vault: Option<usize>) -> Option<u64> {
-        self.tokens().filter(|t| is(t.source, vault)).map(|transfer| transfer.amount).max()
+        let main = self.tokens().filter(|t| is(t.source, vault)).max_by_key(|t| t.amount)?;
+        let is_its_fee = |fee: &&Transfer| {
+            fee.kind == Kind::TransferFee
+                && (fee.ordinal, fee.source) == (main.ordinal, main.destination)
+        };
+        main.amount.checked_sub(self.transfers.iter().find(is_its_fee).map_or(0, |fee| fee.amount))
     }
 }
 

@@ -6,12 +6,13 @@
 use serde_json::Value;
 use slotflow_chain::base58;
 
-use self::Argument::{Authority, Extensions, Key, OptionalKey, Seed, Text, U8, U64, Words};
+use self::Argument::{Authority, Extensions, Fixed, Key, OptionalKey, Seed, Text, U8, U64, Words};
 
 const SYSTEM: &str = "11111111111111111111111111111111";
 const TOKEN: &str = "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA";
 const TOKEN_2022: &str = "TokenzQdBNbLqP5VEhdkAS6EPFLC1PHnBqCXEpPxuEb";
 const ASSOCIATED_TOKEN: &str = "ATokenGPvbdGVxr1b2hvZbsiqW5xWH25efTNsLJA8knL";
+const STAKE: &str = "Stake11111111111111111111111111111111111111";
 const MEMO_1: &str = "Memo1UhkJRfHyvLMcVucJwxXeuD728EqVDDwQDxFMNo";
 const MEMO: &str = "MemoSq4gqABAXKb96qnH8TysNcWxMyWCqXgDLGmfcHr";
 const TOKEN_BATCH: u8 = 255;
@@ -42,6 +43,7 @@ enum Argument {
     Words(&'static str),
     /// A string to the end.
     Text(&'static str),
+    Fixed(&'static [u8]),
     Authority,
     Extensions,
 }
@@ -59,6 +61,7 @@ pub(super) fn rebuild<'a>(program: &str, parsed: &'a Value) -> Option<(Vec<&'a s
         SYSTEM => system(kind, info)?,
         TOKEN | TOKEN_2022 if kind == "batch" => return batch(program, info),
         TOKEN | TOKEN_2022 => token(kind, info)?,
+        STAKE => stake(kind, info)?,
         ASSOCIATED_TOKEN => associated_token(kind)?,
         _ => return None,
     };
@@ -146,6 +149,28 @@ fn token(kind: &str, info: &Value) -> Option<Layout> {
     })
 }
 
+#[rustfmt::skip]
+fn stake(kind: &str, info: &Value) -> Option<Layout> {
+    const LAMPORTS: &[Argument] = &[U64("lamports")];
+    const MOVE: &str = "source destination stakeAuthority";
+    Some(match kind {
+        "initialize" => (&[0, 0, 0, 0], "stakeAccount rentSysvar", &[Key("authorized/staker"), Key("authorized/withdrawer"), U64("lockup/unixTimestamp"), U64("lockup/epoch"), Key("lockup/custodian")]),
+        "authorize" => (
+            &[1, 0, 0, 0],
+            "stakeAccount clockSysvar authority custodian",
+            if info["authorityType"] == "Staker" { &[Key("newAuthority"), Fixed(&[0; 4])] } else { &[Key("newAuthority"), Fixed(&[1, 0, 0, 0])] },
+        ),
+        "delegate" => (&[2, 0, 0, 0], "stakeAccount voteAccount clockSysvar stakeHistorySysvar stakeConfigAccount stakeAuthority", &[]),
+        "split" => (&[3, 0, 0, 0], "stakeAccount newSplitAccount stakeAuthority", LAMPORTS),
+        "withdraw" => (&[4, 0, 0, 0], "stakeAccount destination clockSysvar stakeHistorySysvar withdrawAuthority custodian", LAMPORTS),
+        "deactivate" => (&[5, 0, 0, 0], "stakeAccount clockSysvar stakeAuthority", &[]),
+        "merge" => (&[7, 0, 0, 0], "destination source clockSysvar stakeHistorySysvar stakeAuthority", &[]),
+        "moveStake" => (&[16, 0, 0, 0], MOVE, LAMPORTS),
+        "moveLamports" => (&[17, 0, 0, 0], MOVE, LAMPORTS),
+        _ => return None,
+    })
+}
+
 fn associated_token(kind: &str) -> Option<Layout> {
     const CREATE: &str = "source account wallet mint systemProgram tokenProgram rentSysvar";
     const RECOVER: &str =
@@ -195,6 +220,7 @@ impl Argument {
                 Text(path).write(info, data)?;
             }
             Text(path) => data.extend(field(path).as_str()?.as_bytes()),
+            Fixed(bytes) => data.extend(bytes),
             Authority => data.push(position(AUTHORITY_TYPES, field("authorityType"))? as u8),
             Extensions => {
                 for name in field("extensionTypes").as_array().into_iter().flatten() {

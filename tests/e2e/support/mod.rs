@@ -4,6 +4,7 @@ pub mod get_block;
 mod node;
 pub mod queries;
 pub mod reference;
+pub mod script;
 mod server;
 mod services;
 mod stores;

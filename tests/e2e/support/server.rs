@@ -129,6 +129,11 @@ impl Server {
         serde_json::from_value(self.sql("finalized", sql).await["rows"].take()).unwrap()
     }
 
+    /// The same, as [lines](super::script::line).
+    pub async fn lines(&self, sql: &str) -> Vec<String> {
+        self.rows(sql).await.iter().map(super::script::line).collect()
+    }
+
     /// Every row of every table, in order.
     pub async fn all_rows(&self, filter: &str) -> Vec<Value> {
         let mut rows = Vec::new();
