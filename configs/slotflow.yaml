@@ -20,6 +20,7 @@ sources:                  # all run at once, and the first copy of anything wins
   #   requests_per_second: 50
   #   concurrency: 8
   #   wait_for_backfill: true   # /health is not ready until it has caught up
+  #   token_lookups: true       # asks for tokens' supply and names, at most every 2 seconds
   # disk:
   #   files: ./blocks     # getBlock answers or .geyser captures, read as finalized
 
@@ -46,5 +47,8 @@ store:                    # `store: none` only relays
   #   size: 500GB
   # min_free: 1GiB        # writing stops below this, and resumes by itself
 
+# idls: [./idl]           # Anchor or Codama files, or folders of them; read again when they change
+# tokens: {BONK: DezXAZ8z7PnrnRJjz3wXBoRgixCa6xjnB7YaB1pPB263}
+
 # rate_limit: true        # at most 64 queries at once from one address
-# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit
+# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit and opens /admin

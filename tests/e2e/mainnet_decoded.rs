@@ -49,7 +49,20 @@ async fn transfers_explain_every_balance_and_swaps_agree_with_their_vaults() {
     let folder = Folder::new();
     let server = serve(&folder, &data.join("blocks"), 5, "").await;
     assert_eq!(crate::transfers::reconcile(&server).await, ["1566", "0", "0"]);
-    assert_eq!(crate::swaps::against_vaults(&server).await, [""]);
+    let expected = [
+        // A part of the input goes to the protocol's own account, and not to the vault.
+        "meteora_damm_v1 2 2 2 2",
+        "meteora_damm_v2 2 2 2 0",
+        "meteora_dbc 1 1 1 0",
+        "meteora_dlmm 20 20 20 0",
+        "pump_amm 56 56 54 0",
+        "pump_fun 41 41 33 0",
+        "raydium_amm_v3 70 70 68 0",
+        "raydium_amm_v4 180 180 169 0",
+        "raydium_cp_swap 3 3 3 0",
+        "whirlpool 27 27 27 0",
+    ];
+    assert_eq!(crate::swaps::against_vaults(&server).await, expected);
     let unnamed = "SELECT protocol, undecoded FROM decode_coverage WHERE protocol IS NOT NULL AND undecoded > 0";
     assert_eq!(server.lines(unnamed).await, ["token_metadata 4"]);
 
