@@ -74,14 +74,20 @@ enum Command {
         /// Fetch from this JSON-RPC endpoint, besides those of the config
         #[arg(long, value_name = "URL")]
         rpc: Vec<String>,
+        /// Decode by this IDL file, or by those in this folder
+        #[arg(long, value_name = "PATH")]
+        idls: Vec<PathBuf>,
         /// Say what would be done, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
     /// Decode stored history again, with today's IDLs. The server must be stopped
     Redecode {
-        /// The config file [default: the store in ./slotflow-data]
+        /// The config file. With --idls alone, the store is in ./slotflow-data
         config: Option<PathBuf>,
+        /// Decode by this IDL file, or by those in this folder
+        #[arg(long, value_name = "PATH")]
+        idls: Vec<PathBuf>,
         /// Begin at this slot
         #[arg(long, value_name = "SLOT")]
         from: Option<u64>,
@@ -135,17 +141,21 @@ async fn run(command: Command, plugins: Plugins) -> anyhow::Result<()> {
         Command::Record(options) => return capture::record(options).await,
         Command::Sql(options) => return sql::run(options).await,
         Command::Verify { config } => {
-            let mut config = for_store(config, Vec::new())?;
+            let mut config = for_store(config, Vec::new(), Vec::new())?;
             return verify::run(&config.take_store()?, &config.filter).await;
         }
-        Command::Repair { config, rpc, dry_run } => {
-            return repair::run(for_store(config, rpc)?, dry_run, plugins).await;
+        Command::Repair { config, rpc, idls, dry_run } => {
+            return repair::run(for_store(config, rpc, idls)?, dry_run, plugins).await;
         }
-        Command::Redecode { config, from, to } => {
-            return redecode::run(for_store(config, Vec::new())?, from, to, plugins).await;
+        Command::Redecode { config, idls, from, to } => {
+            anyhow::ensure!(
+                config.is_some() || !idls.is_empty(),
+                "give the config or --idls: without the server's IDLs, what they decoded would be lost"
+            );
+            return redecode::run(for_store(config, Vec::new(), idls)?, from, to, plugins).await;
         }
         Command::Backup { config, to } => {
-            return for_store(config, Vec::new())?.take_store()?.back_up(&to);
+            return for_store(config, Vec::new(), Vec::new())?.take_store()?.back_up(&to);
         }
         Command::Check { config } => {
             return check::run(Config::load(Some(&config), Overrides::default())?).await;
@@ -164,8 +174,12 @@ async fn run(command: Command, plugins: Plugins) -> anyhow::Result<()> {
     Server::start(config, mode, plugins).await?.run().await
 }
 
-fn for_store(path: Option<PathBuf>, rpc: Vec<String>) -> anyhow::Result<Config> {
-    Config::load(path.as_deref(), Overrides { rpc, only_rpc: true, ..Overrides::default() })
+fn for_store(
+    path: Option<PathBuf>,
+    rpc: Vec<String>,
+    idls: Vec<PathBuf>,
+) -> anyhow::Result<Config> {
+    Config::load(path.as_deref(), Overrides { rpc, idls, only_rpc: true, ..Overrides::default() })
 }
 
 impl From<Listen> for Overrides {

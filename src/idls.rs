@@ -39,6 +39,17 @@ impl Idls {
         idls
     }
 
+    /// For a command that writes history, which would lack what a file that cannot be used decodes.
+    pub fn read_all(roots: Vec<PathBuf>) -> anyhow::Result<Self> {
+        let idls = Self::read(roots);
+        for (file, outcome) in idls.outcomes() {
+            if let Err(why) = outcome {
+                anyhow::bail!("nothing was changed: the IDL {file} cannot be used: {why}");
+            }
+        }
+        Ok(idls)
+    }
+
     /// Puts them to use, and follows their changes for as long as the report is held.
     pub fn serve(mut self, decoders: Decoders) -> watch::Receiver<Value> {
         let (report, reported) = watch::channel(self.apply(&decoders));

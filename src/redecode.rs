@@ -26,13 +26,7 @@ pub async fn run(
     ensure!(last.is_none() || first <= last, "--to is below --from");
     let store = StoreConfig { retention: Retention::default(), ..config.take_store()? };
     store.inspect().await?;
-    let idls = Idls::read(config.idls);
-    for (file, outcome) in idls.outcomes() {
-        // Going on would take out of history what that file had put there.
-        outcome
-            .map_err(anyhow::Error::msg)
-            .with_context(|| format!("nothing was changed: the IDL {file} cannot be used"))?;
-    }
+    let idls = Idls::read_all(config.idls)?;
     let opened =
         store.open().await.context("stop the server, or ask it with POST /admin/redecode")?;
     let extensions = Extensions::new(plugins);
@@ -61,7 +55,8 @@ pub async fn run(
         let why = progress.error.unwrap_or("it was stopped".into());
         bail!("{why}: go on with --from {}", progress.reached.or(first).unwrap_or(0));
     }
-    say(&format!("decoded {} again", count(progress.blocks, "block")));
+    let files = count(idls.outcomes().count() as u64, "IDL file");
+    say(&format!("decoded {} again, with {files}", count(progress.blocks, "block")));
     for table in progress.unchanged_tables {
         say(&format!(
             "`{}` is as it was wherever a table that it is made from was not kept",

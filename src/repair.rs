@@ -21,6 +21,7 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run(mut config: Config, is_dry_run: bool, plugins: Plugins) -> anyhow::Result<()> {
     let store = StoreConfig { retention: Retention::default(), ..config.take_store()? };
+    let idls = Idls::read_all(std::mem::take(&mut config.idls))?;
     // The lock comes first, so that nothing changes between looking and mending.
     store.inspect().await?;
     let opened = if is_dry_run {
@@ -98,7 +99,7 @@ pub async fn run(mut config: Config, is_dry_run: bool, plugins: Plugins) -> anyh
     }
 
     let extensions = Extensions::new(plugins);
-    Idls::read(config.idls).apply(&extensions.decoders);
+    idls.apply(&extensions.decoders);
     let Storage { coverage, history, shortage, keeper, queries: _queries, .. } =
         opened.start(&config.filter, config.workers, extensions)?;
     let ingest = Ingest::new(sources, config.filter.clone(), coverage);

@@ -31,7 +31,8 @@ impl AddressText {
     /// From text that a source gave, if it can be an address.
     #[inline]
     pub(crate) fn of_text(bare: &[u8]) -> Option<Self> {
-        (1..=44).contains(&bare.len()).then(|| {
+        let is_plain = bare.iter().fold(true, |all, byte| all & byte.is_ascii_alphanumeric());
+        (is_plain && (1..=44).contains(&bare.len())).then(|| {
             let mut text = Self { len: bare.len() as u8 + 3, ..Self::UNSET };
             text.item[..2].copy_from_slice(b",\"");
             text.item[2..2 + bare.len()].copy_from_slice(bare);

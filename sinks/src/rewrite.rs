@@ -14,7 +14,6 @@ use crate::{Committed, Store, StoreError};
 
 /// How far a rewrite has got. Dropping it leaves the rest as it was.
 pub struct Rewrite {
-    pub(crate) first: Slot,
     /// The lowest slot that has not been done.
     pub(crate) next: Slot,
     pub(crate) last: Slot,
@@ -37,8 +36,8 @@ pub enum Next {
 impl Rewrite {
     /// Of these slots, and any that the store cannot part from them.
     pub fn new(slots: RangeInclusive<Slot>) -> Self {
-        let (first, last) = slots.into_inner();
-        Self { first, next: first, last, segments: None, decoding: None }
+        let (next, last) = slots.into_inner();
+        Self { next, last, segments: None, decoding: None }
     }
 
     /// The lowest slot whose new rows readers do not see yet.

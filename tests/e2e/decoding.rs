@@ -1,5 +1,6 @@
 //! What each kind of IDL, and the built-in programs, make of some bytes. In process.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rand::rngs::ChaCha8Rng;
@@ -214,6 +215,12 @@ fn hostile_lengths_and_types_stop_early_with_whole_json() {
         Idl::parse(&endless.to_string()).unwrap_err().to_string(),
         "in `G`: the generic type `G` grows without end"
     );
+    let sized =
+        |len| json!({"defined": {"name": "G", "generics": [{"kind": "const", "value": len}]}});
+    let uses: Vec<_> = (0..1000).map(|len| json!({"name": "x", "type": sized(len)})).collect();
+    let wide = json!({"address": text("app"), "instructions": [{"name": "run", "args": uses}],
+        "types": [holding("G", json!(vec!["u8"; 1000]))]});
+    assert!(Idl::parse(&wide.to_string()).unwrap_err().to_string().contains("500000 parts"));
 }
 
 #[test]
@@ -299,6 +306,8 @@ fn a_decoder_that_panics_affects_only_its_instruction() {
 
         fn instruction(&self, data: &[u8], args: &mut Args<'_>) -> Option<Decoded<'_>> {
             args.field("big", [u64::MAX]);
+            args.field("wide", (u128::MAX, -5i128, BTreeMap::from([(u64::MAX, 1)])));
+            args.field("unfit", BTreeMap::from([([1], 1)]));
             args.field("first", data[0]);
             Some(Decoded { name: "run", fit: Fit::Whole })
         }
@@ -310,7 +319,10 @@ fn a_decoder_that_panics_affects_only_its_instruction() {
             Table::Instructions,
             "protocol name args"
         ),
-        ["brittle - -", r#"brittle run {"big":["18446744073709551615"],"first":4}"#]
+        [
+            "brittle - -",
+            r#"brittle run {"big":["18446744073709551615"],"wide":["340282366920938463463374607431768211455",-5,{"18446744073709551615":1}],"unfit":null,"first":4}"#
+        ]
     );
 }
 

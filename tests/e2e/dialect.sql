@@ -64,3 +64,4 @@ SELECT side, router, count(price) AS n, max(price) AS high, sum(quote_amount) AS
 = SELECT kind, sum(amount) AS total, count(DISTINCT destination_owner) AS owners FROM transfers GROUP BY 1 ORDER BY 1;
 SELECT name, sum(arg_int(args, 'amount')) AS total FROM instructions WHERE protocol = 'spl_token' GROUP BY 1 ORDER BY 1;
 SELECT * FROM decode_coverage ORDER BY program_id;
+SELECT (SELECT count(*) FROM swaps) AS a, (SELECT count(*) FROM transfers) AS b;

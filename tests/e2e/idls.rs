@@ -213,3 +213,55 @@ async fn arguments_are_reached_from_sql_and_filtered_on_live_and_in_a_replay() {
         }
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn events_are_subscribed_to_by_their_arguments_live_and_in_a_replay() {
+    let mut chain = blocks(2, 2, 40);
+    let (one, two) =
+        (order("bob", true, &[("tea", 1)]), order("alice", false, &[("a", 0), ("b", 3)]));
+    [&one, &two, &two.clone().failed()].iter().for_each(|order| order.add_to(&mut chain[1]));
+    let (folder, geyser) = (Folder::new(), Geyser::start().await);
+    folder.write(&shop_file(), shop().to_string());
+    let server = folder.run(&format!("{}idls: [idl]", geyser.source())).await;
+    let cases = [
+        (json!({}), "true"),
+        (json!({"protocol": ["jupiter_v6"]}), "protocol = 'jupiter_v6'"),
+        (
+            json!({"programId": [text("shop")], "name": ["ordered"], "isCommitted": true,
+                "args": [{"field": "count", "operator": "gt", "value": 1}]}),
+            "success AND name = 'Ordered' AND arg_int(args, 'count') > 1",
+        ),
+    ];
+    let subscribe = async |request: &Value, options: Value| {
+        let fields = json!({"event": {"transactionIndex": true, "eventIndex": true, "programId": true,
+            "isCommitted": true, "protocol": true, "name": true, "args": true, "decoded": true}});
+        let query = json!({"fields": fields, "events": [request], "includeAllBlocks": true});
+        let mut client = server.connect().await;
+        assert!(client.call("streamSubscribe", json!([query, options])).await["result"].is_u64());
+        client
+    };
+    let mut clients = Vec::new();
+    for (request, condition) in &cases {
+        clients.push((subscribe(request, json!({})).await, condition));
+    }
+    geyser.finalize(&chain).await;
+    server.reach("/store/committed", chain[1].meta.slot).await;
+    for (request, condition) in &cases {
+        clients
+            .push((subscribe(request, json!({"fromSlot": chain[0].meta.slot})).await, condition));
+    }
+    for (mut client, condition) in clients {
+        let payloads = client.until_block(chain[1].meta.slot).await;
+        let events = payloads.iter().filter_map(|payload| payload["events"].as_array()).flatten();
+        let sql = format!(
+            "SELECT tx_index, event_index, program_id, success, protocol, name, args, decoded
+             FROM events WHERE {condition} ORDER BY slot, tx_index, event_index"
+        );
+        let mut rows = server.rows(&sql).await;
+        rows.iter_mut().for_each(|row| {
+            row["args"] = serde_json::from_str(row["args"].as_str().unwrap()).unwrap()
+        });
+        assert!(!rows.is_empty(), "{condition}");
+        assert_eq!(events.map(line).collect::<Vec<_>>(), rows.iter().map(line).collect::<Vec<_>>());
+    }
+}

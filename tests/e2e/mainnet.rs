@@ -84,7 +84,7 @@ async fn promise_7_all_blocks_load_and_geyser_gives_the_rows_of_the_files_in_bot
         results.push(server.all_rows("true").await);
     }
     let with = |column: &str| results[0].iter().filter(|row| row.get(column).is_some()).count();
-    assert_eq!(["blockhash", "fee", "first_of_program"].map(with), [3, 1732, 11_229]);
+    assert_eq!(["blockhash", "recent_blockhash", "first_of_program"].map(with), [3, 1732, 11_229]);
     for (rows, name) in results[1..].iter().zip([
         "Geyser to Parquet",
         "files to ClickHouse",

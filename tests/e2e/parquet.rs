@@ -207,8 +207,9 @@ async fn duckdb_and_pandas_read_the_files() {
         );
         let expected = server.rows(&sql).await;
         for reader in ["duckdb", "pandas"] {
+            // A table that has no rows has no files.
             assert_same(
-                read[reader][table.name()].as_array().unwrap(),
+                read[reader][table.name()].as_array().unwrap_or(&Vec::new()),
                 &expected,
                 &format!("{reader} {}", table.name()),
             );

@@ -52,6 +52,16 @@ async fn promise_2_a_running_server_decodes_again_and_no_reader_sees_a_row_twice
             [401, 400]
         );
 
+        folder.write("idl/broken.json", "{");
+        server.reach("/idls/0/file", "idl/broken.json").await;
+        assert_eq!(ask(&server, "", "secret").await, 409);
+        for command in ["redecode", "repair"] {
+            assert!(folder.refusal(&[command, "config.yaml"]).await.contains("broken.json cannot"));
+        }
+        std::fs::remove_file(folder.path("idl/broken.json")).unwrap();
+        server.reach("/idls/0/error", Value::Null).await;
+        assert!(folder.refusal(&["redecode"]).await.contains("--idls"));
+
         let middle = format!("?from={}&to={}", chain[2].meta.slot, chain[3].meta.slot);
         assert_eq!(ask(&server, &middle, "secret").await, 202);
         server.reach("/redecode/state", "done").await;
@@ -154,7 +164,10 @@ async fn what_was_made_from_a_table_that_is_not_kept_stays_as_it_is() {
         assert!(server.terminate().await.success());
         folder.write(&shop_file(), shop().to_string());
         let said = folder.output(&["redecode", "config.yaml"]).await;
-        assert!(said.starts_with("decoded 2 blocks again\n`events` is as it was"), "{said}");
+        assert!(
+            said.starts_with("decoded 2 blocks again, with 1 IDL file\n`events` is as it was"),
+            "{said}"
+        );
         let server = folder.run(&config).await;
         assert_same(&kept(&server).await, &before, "the other tables");
         assert_eq!(

@@ -134,9 +134,9 @@ async fn the_rate_limit_and_retry_after_are_honoured() {
     let (folder, chain) = (Folder::new(), blocks(4, 20, 1));
     let node = Node::start(&chain).await;
     let mut calls = 0;
-    node.spoil(move |_, _| {
-        calls += 1;
-        (calls == 5).then_some(Spoiled::Http(429, "retry-after: 2\r\n"))
+    node.spoil(move |method, _| {
+        calls += usize::from(method == "getBlock");
+        (method == "getBlock" && calls == 3).then_some(Spoiled::Http(429, "retry-after: 2\r\n"))
     });
     let keys = format!("start: {}, requests_per_second: 10, concurrency: 1", chain[0].meta.slot);
     let started = tokio::time::Instant::now();
@@ -144,8 +144,13 @@ async fn the_rate_limit_and_retry_after_are_honoured() {
     server.ready().await;
     assert_holds(&server, &chain).await;
     // Both are lower bounds, which a slow machine cannot break.
-    let times: Vec<_> = node.calls().into_iter().map(|(time, _)| time).collect();
-    assert!(times[5] - times[4] >= Duration::from_secs(2));
+    let calls = node.calls();
+    let times: Vec<_> = calls.iter().map(|(time, _)| *time).collect();
+    let blocks: Vec<_> = calls.iter().filter(|(_, call)| call["method"] == "getBlock").collect();
+    let refused = blocks[2].0;
+    assert!(blocks[3].0 - refused >= Duration::from_secs(2));
+    // A lookup of tokens waits too, unless it was already on its way.
+    assert!(times.iter().all(|time| time.duration_since(refused).as_secs() != 1));
     assert!(
         times
             .iter()

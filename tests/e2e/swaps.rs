@@ -160,6 +160,66 @@ fn a_fee_that_is_taken_out_of_the_trade_is_in_what_the_trader_gave_and_not_in_wh
     assert_eq!(script.rows(Table::Swaps, AMOUNTS), ["pool USDC 1000 coin 490 10 0 -"]);
 }
 
+#[test]
+fn a_pool_that_keeps_the_fees_has_its_quote_from_its_event_or_is_flagged() {
+    let buy = (Script::new()
+        .call("pump global coin SOL x x curve vault qv alice own", swap("buy_v3")))
+    .amount(">token vault own curve", &[3], 700)
+    .amount(">system alice curve", &[2, 0, 0, 0], 1010)
+    .holds("vault coin curve", 700, 0);
+    assert_eq!(buy.rows(Table::Swaps, AMOUNTS), ["curve SOL - coin 700 - - its event is missing"]);
+    let buy = buy.emits(">pump", &pump_trade(1000, 9, 1));
+    assert_eq!(buy.rows(Table::Swaps, AMOUNTS), ["curve SOL 1000 coin 700 10 10 -"]);
+    let past = buy.emits(">pump", &bytes![anchor("event:PostCompleteBuyEvent"), [0; 224]]);
+    assert_eq!(
+        past.rows(Table::Swaps, AMOUNTS),
+        ["curve SOL - coin 700 - - it went past the end of its curve"]
+    );
+
+    let event = bytes![
+        anchor("event:SellEvent"),
+        numbers(&[0, 0, 0, 0, 0, 0, 0, 0, 20, 2, 5, 3, 1000, 997]),
+        [0; 192]
+    ];
+    let sell = (Script::new()
+        .call("pumpswap pool alice config coin SOL a b va vb", swap("sell_v2")))
+    .amount(">token a va alice", &[3], 50)
+    .amount(">token vb b pool", &[3], 997)
+    .emits(">pumpswap", &event)
+    .holds("va coin pool", 0, 50)
+    .holds("vb USDC pool", 1000, 3);
+    assert_eq!(sell.rows(Table::Swaps, AMOUNTS), ["pool coin 50 USDC 1000 5 3 -"]);
+    let hops = Script::new().call("pumpswap alice", swap("multi_hop_swap"));
+    assert_eq!(hops.rows(Table::Swaps, AMOUNTS), ["- - - - - - - its pools are not known"]);
+}
+
+#[test]
+fn a_fee_is_on_the_side_that_its_event_says_and_is_never_taken_for_the_payment() {
+    let trade = |call: &str, name: &str, event: &[u8]| {
+        (Script::new().call(call, swap(name)).logs(event))
+            .amount(">token a va alice", &[3], 100)
+            .amount(">token vb b pool", &[3], 7)
+            .holds("va USDC pool", 0, 100)
+            .holds("vb coin pool", 50, 0)
+    };
+    for (zero_for_one, fees, expected) in
+        [(1, [4, 0], "4 USDC"), (1, [0, 4], "4 coin"), (0, [0, 4], "4 USDC"), (0, [4, 0], "4 coin")]
+    {
+        let event =
+            bytes![anchor("event:SwapEvent"), [0; 160], [zero_for_one], [0; 36], numbers(&fees)];
+        let script = trade("clmm alice x pool a b va vb", "swap", &event);
+        assert_eq!(script.rows(Table::Swaps, "fee fee_mint"), [expected]);
+    }
+    for (is_on_input, expected) in [(1, "5 USDC"), (0, "4 USDC")] {
+        let event = bytes![anchor("event:SwapEvent"), [0; 145], numbers(&[4, 1]), [is_on_input]];
+        let script = trade("cpmm alice x x pool a b va vb", "swap_base_input", &event);
+        assert_eq!(script.rows(Table::Swaps, "fee fee_mint"), [expected]);
+    }
+    let sniped = trade("dbc x x pool a b vb va x x alice", "swap", &[]);
+    let sniped = sniped.amount(">token vb referrer pool", &[3], 43);
+    assert_eq!(sniped.rows(Table::Swaps, "amount_in amount_out"), ["100 7"]);
+}
+
 /// For each protocol: the successful swap instructions, the rows with both amounts, the pools that a
 /// transaction traded with, and those of them whose vaults changed by other than the amounts.
 pub async fn against_vaults(server: &Server) -> Vec<String> {

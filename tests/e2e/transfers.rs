@@ -236,3 +236,35 @@ async fn transfers_add_up_to_every_change_of_balance_and_are_found_by_owner() {
         }
     }
 }
+
+#[test]
+fn an_account_that_is_opened_again_is_funded_for_its_new_owner() {
+    let script = (Script::new().call("token own payer alice", [9]))
+        .call("system payer own", funding(RENT))
+        .call("token own coin", bytes![[18], key("bob")])
+        .lamports("own", RENT, 0)
+        .holds("own coin alice", 0, -1)
+        .holds("own coin bob", -1, 0);
+    assert_eq!(
+        script.rows(Table::Transfers, "kind source_owner destination_owner"),
+        ["close alice payer", "fund payer bob"]
+    );
+}
+
+#[test]
+fn excess_lamports_go_where_they_were_withdrawn_to_before_a_close_too() {
+    let withdrawn = Script::new().call("token own bob alice", [38]).lamports("bob", 1, 90);
+    let kept = withdrawn.clone().lamports("own", RENT + 90, -90);
+    assert_eq!(transfers(&kept), ["0 sol own bob 90 -"]);
+    let closed = (withdrawn.call("token own alice alice", [9]))
+        .lamports("own", RENT + 90, -(RENT as i64) - 90)
+        .lamports("alice", 0, RENT as i64);
+    assert_eq!(transfers(&closed), ["0 sol own bob 90 -", "1 close own alice 2039280 -"]);
+}
+
+#[test]
+fn a_mint_that_is_initialised_in_a_batch_is_a_new_token() {
+    let member = bytes![[20, 5], key("alice"), [0]];
+    let script = Script::new().call("token coin", bytes![[255, 1, member.len() as u8], member]);
+    assert_eq!(script.rows(Table::TokenChanges, "mint decimals"), ["coin 5"]);
+}

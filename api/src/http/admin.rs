@@ -70,6 +70,13 @@ fn redecode(
     let redecoding = services.redecoding.as_ref();
     let redecoding = redecoding
         .ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, "this server has `store: none`"))?;
+    // Going on would take out of history what that file had put there.
+    let idls = services.idls.borrow();
+    if let Some(idl) = idls.as_array().into_iter().flatten().find(|idl| idl["error"].is_string()) {
+        let why =
+            format!("nothing was changed: the IDL {} cannot be used: see /status", idl["file"]);
+        return Err(Failure::new(StatusCode::CONFLICT, why));
+    }
     if !redecoding.request(first, last) {
         return Err(Failure::new(
             StatusCode::CONFLICT,

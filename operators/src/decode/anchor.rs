@@ -12,6 +12,8 @@ use super::layout::{Absence, Account, Count, Field, Layout, Number, Type, Varian
 /// A generic type can use itself with ever longer arguments.
 const MOST_TYPES: usize = 20_000;
 const LONGEST_TYPE_ARGUMENTS: usize = 2000;
+/// Each use of a generic type is compiled anew, so a small file can ask for very many parts.
+const MOST_PARTS: usize = 500_000;
 
 /// What the parameters of a generic type stand for.
 type Generics<'a> = HashMap<&'a str, Value>;
@@ -21,6 +23,7 @@ struct Compiler<'a> {
     /// Each use of a defined type with different arguments, by its index among the compiled types.
     uses: Vec<(&'a Value, Vec<Value>)>,
     indexes: HashMap<String, usize>,
+    parts: usize,
 }
 
 pub(super) fn compile(root: &Value) -> Result<Idl, IdlError> {
@@ -32,6 +35,7 @@ pub(super) fn compile(root: &Value) -> Result<Idl, IdlError> {
         definitions: defined.filter_map(|node| Some((node["name"].as_str()?, node))).collect(),
         uses: Vec::new(),
         indexes: HashMap::new(),
+        parts: 0,
     };
     for node in items(&root["instructions"]) {
         idl.instructions.extend(compiler.instruction(node).map_err(|error| error.within(node))?);
@@ -88,6 +92,7 @@ impl Compiler<'_> {
             }
             Some("enum") => {
                 let variant = |(node, number): (&Value, u64)| {
+                    self.count_part()?;
                     let contents = self.contents(&node["fields"], generics)?;
                     Ok(Variant::new(number, name_of(node)?, contents))
                 };
@@ -125,6 +130,7 @@ impl Compiler<'_> {
     }
 
     fn kind(&mut self, node: &Value, generics: &Generics<'_>) -> Result<Type, IdlError> {
+        self.count_part()?;
         if let Some(name) = node.as_str() {
             return Ok(match name {
                 "bool" => Type::Bool(Number::U8),
@@ -160,6 +166,14 @@ impl Compiler<'_> {
             "defined" | "definedWithTypeArgs" => self.defined(inner, generics)?,
             _ => Type::Unknown,
         })
+    }
+
+    fn count_part(&mut self) -> Result<(), IdlError> {
+        self.parts += 1;
+        match self.parts {
+            ..=MOST_PARTS => Ok(()),
+            _ => Err(IdlError::shape(format!("the types have more than {MOST_PARTS} parts"))),
+        }
     }
 
     fn defined(&mut self, link: &Value, generics: &Generics<'_>) -> Result<Type, IdlError> {

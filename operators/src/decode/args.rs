@@ -1,7 +1,9 @@
 //! The JSON object that a decoder fills.
 
+use std::io::{self, Write};
+
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::ser::{Formatter, Serializer};
 use slotflow_chain::Transaction;
 
 use crate::address_book::AddressBook;
@@ -22,7 +24,14 @@ impl Args<'_> {
     /// Adds an argument. An integer past 2^53 becomes a string, and what JSON cannot hold, null.
     pub fn field(&mut self, name: &str, value: impl Serialize) {
         self.member(name);
-        write(self.json, &serde_json::to_value(value).unwrap_or_default());
+        let start = self.json.0.len();
+        if value
+            .serialize(&mut Serializer::with_formatter(&mut self.json.0, Exact::default()))
+            .is_err()
+        {
+            self.json.0.truncate(start);
+            self.json.raw("null");
+        }
     }
 
     /// Names the instruction's first accounts, in the member `accounts`.
@@ -52,18 +61,32 @@ impl Args<'_> {
     }
 }
 
-fn write(json: &mut Json, value: &Value) {
-    match value {
-        Value::Array(items) => json.list(items, write),
-        Value::Object(members) => json.object(|json| {
-            for (name, value) in members {
-                json.raw(",").text(name.as_bytes());
-                write(json.raw(":"), value);
-            }
-        }),
-        _ => match value.as_number().and_then(|number| number.as_i128()) {
-            Some(integer) => json.exact(integer),
-            None => _ = json.raw(&value.to_string()),
-        },
+/// Puts the integers that JavaScript would lose digits of in quotes, unless they are keys and have them.
+#[derive(Default)]
+struct Exact {
+    is_in_string: bool,
+}
+
+macro_rules! exact_integers {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method<W: ?Sized + Write>(&mut self, out: &mut W, value: $type) -> io::Result<()> {
+            let is_small = i64::try_from(value).is_ok_and(|small| small.unsigned_abs() < 1 << 53);
+            let quote = if is_small || self.is_in_string { "" } else { "\"" };
+            write!(out, "{quote}{value}{quote}")
+        }
+    )*};
+}
+
+impl Formatter for Exact {
+    exact_integers!(write_i64: i64, write_u64: u64, write_i128: i128, write_u128: u128);
+
+    fn begin_string<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.is_in_string = true;
+        out.write_all(b"\"")
+    }
+
+    fn end_string<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.is_in_string = false;
+        out.write_all(b"\"")
     }
 }

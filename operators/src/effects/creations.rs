@@ -63,8 +63,7 @@ pub(crate) fn add_token_change(
         return;
     }
     let instruction = &context.transaction.instructions[call.ordinal];
-    let data = instruction.data.unwrap_or_default();
-    let args = call.meaning.args(context.transaction, data, context.book, context.json);
+    let args = call.meaning.args(context.transaction, call.data, context.book, context.json);
     let text = |field: &str| path::first(args, field).map(path::Found::text);
     let naming = ["name", "symbol", "uri"].map(|field| {
         let updated = || {

@@ -12,7 +12,7 @@ use slotflow_chain::transaction::{Side, TokenAmount};
 
 use super::moves::{self, Move, Owner};
 use crate::address_book::{AddressBook, AddressText};
-use crate::decode::builtin::{BATCH, next_in_batch};
+use crate::decode::builtin::visit_members;
 use crate::rows::number;
 
 /// The most that a token account has ever had to keep for rent, under each program.
@@ -63,11 +63,13 @@ impl Kind {
 }
 
 /// One end of a transfer.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Party {
     pub(crate) account: usize,
     /// What it held then, if it was a token account.
     pub(super) holding: Option<usize>,
+    /// How many holdings of any account there had been by then.
+    earlier: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -131,24 +133,17 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub(crate) fn follow(&mut self, transaction: &Transaction<'_>, book: &mut AddressBook) {
         self.begin(transaction);
-        for (ordinal, call) in transaction.instructions.iter().enumerate() {
+        for ordinal in 0..transaction.instructions.len() {
             self.ordinal = Some(ordinal);
-            let (data, accounts) = (call.data.unwrap_or_default(), call.accounts);
-            let mut apply = |found: Option<Move<'_>>| {
+            visit_members(transaction, ordinal, |data, accounts| {
+                let found = match *transaction.program(ordinal) {
+                    TOKEN | TOKEN_2022 => moves::token(data, accounts),
+                    SYSTEM => moves::system(data, accounts),
+                    STAKE => moves::stake(data, accounts),
+                    _ => None,
+                };
                 found.into_iter().for_each(|found| self.apply(found, ordinal, transaction, book));
-            };
-            match (*transaction.account(call.program), data) {
-                (TOKEN | TOKEN_2022, [BATCH, members @ ..]) => {
-                    let mut rest = (members, accounts);
-                    while let Some((data, accounts)) = next_in_batch(&mut rest) {
-                        apply(moves::token(data, accounts));
-                    }
-                }
-                (TOKEN | TOKEN_2022, _) => apply(moves::token(data, accounts)),
-                (SYSTEM, _) => apply(moves::system(data, accounts)),
-                (STAKE, _) => apply(moves::stake(data, accounts)),
-                _ => {}
-            }
+            });
         }
         self.ordinal = None;
         self.reconcile(transaction);
@@ -171,7 +166,8 @@ impl Ledger {
     /// The owner of a token account, if that is known. Any other account is its own.
     pub(crate) fn owner(&self, party: Party, own_text: &AddressText) -> Option<AddressText> {
         // An account is funded before it is opened.
-        let opened_later = || self.holdings.iter().position(|held| held.account == party.account);
+        let is_its = |&at: &usize| self.holdings[at].account == party.account;
+        let opened_later = || (party.earlier..self.holdings.len()).find(is_its);
         party.holding.or_else(opened_later).map_or(Some(*own_text), |at| self.holdings[at].owner)
     }
 
@@ -234,7 +230,8 @@ impl Ledger {
         amount: u64,
         is_open: bool,
     ) {
-        let party = |account: usize| Party { account, holding: self.current[account] };
+        let earlier = self.holdings.len();
+        let party = |account: usize| Party { account, holding: self.current[account], earlier };
         let [source, destination] = ends.map(|end| end.map(party));
         self.transfers.push(Transfer {
             ordinal: self.ordinal,
@@ -245,7 +242,7 @@ impl Ledger {
             is_open,
         });
         for (party, change) in [(source, -i128::from(amount)), (destination, amount.into())] {
-            let Some(Party { account, holding }) = party else { continue };
+            let Some(Party { account, holding, .. }) = party else { continue };
             let holding = holding.map(|at| &mut self.holdings[at]).filter(|_| !kind.is_lamports());
             let is_backed = holding.as_ref().is_some_and(|held| held.reserve.is_some());
             if kind.is_lamports() || (is_backed && kind == Kind::Token) {
@@ -329,6 +326,7 @@ impl Ledger {
                 self.hold(Holding { account, token, owner, balance: Some(0), reserve });
                 self.sync(account);
             }
+            Move::Excess { from, to } => self.record(Kind::Sol, [Some(from), Some(to)], 0, true),
             Move::Sync { account } => self.sync(account),
             Move::Unwrap { from, to, amount } => {
                 let at = self.holding(from);

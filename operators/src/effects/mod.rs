@@ -16,7 +16,7 @@ pub(crate) use self::ledger::{Kind, Ledger, Party, Token, Transfer};
 pub(crate) use self::pair::is_quote;
 use crate::address_book::{AddressBook, AddressText};
 use crate::decode::Program;
-use crate::decode::builtin::{BuiltIn, Meaning, Role};
+use crate::decode::builtin::{BuiltIn, Meaning, Role, visit_members};
 use crate::decode::events::Events;
 use crate::json::Json;
 
@@ -33,6 +33,7 @@ pub(crate) struct Context<'c> {
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'c> {
     pub(crate) ordinal: usize,
+    pub(crate) data: &'c [u8],
     pub(crate) accounts: &'c [u8],
     pub(crate) program: &'static BuiltIn,
     pub(crate) meaning: &'static Meaning,
@@ -44,12 +45,21 @@ impl<'c> Call<'c> {
         transaction: &Transaction<'c>,
         programs: &[Option<&Program>],
     ) -> Vec<Self> {
-        let call = |(ordinal, program): (usize, &Option<&Program>)| {
-            let (program, call) = ((*program)?.builtin?, &transaction.instructions[ordinal]);
-            let meaning = program.meaning(call.data?, call.accounts.len())?;
-            Some(Self { ordinal, accounts: call.accounts, program, meaning })
-        };
-        programs.iter().enumerate().filter_map(call).collect()
+        let mut calls = Vec::new();
+        for (ordinal, program) in programs.iter().enumerate() {
+            let Some(program) = program.and_then(|program| program.builtin) else { continue };
+            visit_members(transaction, ordinal, |data, accounts| {
+                let meaning = program.meaning(data, accounts.len());
+                calls.extend(meaning.map(|meaning| Self {
+                    ordinal,
+                    data,
+                    accounts,
+                    program,
+                    meaning,
+                }));
+            });
+        }
+        calls
     }
 
     fn all(&self, role: Role) -> impl Iterator<Item = usize> {

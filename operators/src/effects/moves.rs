@@ -48,6 +48,11 @@ pub(super) enum Move<'a> {
         account: usize,
         to: usize,
     },
+    /// The lamports above an account's rent. Only the balances say how many.
+    Excess {
+        from: usize,
+        to: usize,
+    },
     Sync {
         account: usize,
     },
@@ -148,6 +153,7 @@ pub(super) fn token<'a>(data: &'a [u8], accounts: &[u8]) -> Option<Move<'a>> {
         [27, 5, rest @ ..] => debit(Kind::Confidential, rest)?,
         [8 | 15, rest @ ..] | [46, 1 | 2, rest @ ..] => debit(Kind::Burn, rest)?,
         [9, ..] => Move::Close { account: first, to: at(1)? },
+        [38, ..] => Move::Excess { from: first, to: at(1)? },
         [17, ..] => Move::Sync { account: first },
         [45, 0, ..] => Move::Unwrap { from: first, to: at(1)?, amount: None },
         [45, 1, rest @ ..] => Move::Unwrap { from: first, to: at(1)?, amount: Some(amount(rest)?) },

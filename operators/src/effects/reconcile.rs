@@ -6,7 +6,7 @@
 use slotflow_chain::Transaction;
 use slotflow_chain::addresses::{ASSOCIATED_TOKEN, SYSTEM, TOKEN, TOKEN_2022};
 
-use super::ledger::{Holding, Kind, Ledger, Party, Token, balance_of, clamp, token_of};
+use super::ledger::{Holding, Kind, Ledger, Party, Token, Transfer, balance_of, clamp, token_of};
 use crate::address_book::AddressText;
 
 const BASIS_POINTS: u128 = 10_000;
@@ -30,6 +30,7 @@ impl Ledger {
             self.settle(holding, balance_of(post).unwrap_or(0));
         }
         self.share_decimals();
+        self.settle_excess();
         self.add_direct_moves(transaction);
         let is_stated =
             |kind: Kind| matches!(kind, Kind::Sol | Kind::Token | Kind::Mint | Kind::Burn);
@@ -46,7 +47,9 @@ impl Ledger {
         let is_own = |party: Option<Party>| party.is_some_and(|party| party.account == account);
         let is_open = |&at: &usize| {
             let transfer = &self.transfers[at];
-            transfer.is_open && (is_own(transfer.source) || is_own(transfer.destination))
+            transfer.is_open
+                && !transfer.kind.is_lamports()
+                && (is_own(transfer.source) || is_own(transfer.destination))
         };
         let (fees, credits): (Vec<usize>, Vec<usize>) = (0..self.transfers.len())
             .filter(is_open)
@@ -77,6 +80,41 @@ impl Ledger {
             let known = self.holdings.iter().map(|held| &held.token).chain(&self.mints);
             self.holdings[at].token.decimals =
                 known.filter(|token| token.mint == mint).find_map(|token| token.decimals);
+        }
+    }
+
+    /// A withdrawal of excess lamports is what its source lacks, or what closing it did not pay.
+    fn settle_excess(&mut self) {
+        for at in 0..self.transfers.len() {
+            let Transfer {
+                kind: Kind::Sol,
+                is_open: true,
+                source: Some(from),
+                destination: Some(to),
+                ..
+            } = self.transfers[at]
+            else {
+                continue;
+            };
+            let unpaid = |party: Party| {
+                self.final_lamports
+                    .get(party.account)
+                    .map_or(0, |end| end - self.lamports[party.account])
+            };
+            let closing = self.transfers[at..].iter().position(|later| {
+                later.kind == Kind::Close
+                    && later.source.is_some_and(|source| source.account == from.account)
+            });
+            let payer =
+                closing.and_then(|later| self.transfers[at + later].destination).unwrap_or(from);
+            let amount = clamp(unpaid(to).min(-unpaid(payer)));
+            self.lamports[payer.account] -= i128::from(amount);
+            self.lamports[to.account] += i128::from(amount);
+            self.transfers[at].amount = amount;
+            if let Some(later) = closing {
+                let closed = &mut self.transfers[at + later].amount;
+                *closed = closed.saturating_sub(amount);
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! One mechanism for every DEX: a swap is what its own transfers did to its pool's vaults.
 //!
 //! Transfers are inner instructions, so a truncated log changes no amount. The event gives only the
-//! fee, and the SOL of a pool that moves it without a transfer.
+//! fee, and the quote of a pool that moves it without a transfer or keeps the fees beside it.
 
 use super::{Call, Context, Kind, Party, Token, Transfer};
 use crate::address_book::AddressText;
@@ -36,6 +36,7 @@ pub(crate) struct Fee {
 #[derive(Default)]
 struct Said {
     lamports: Option<u64>,
+    quote: Option<u64>,
     within: Option<u64>,
     apart: Option<u64>,
     /// Otherwise the fee is on the quote.
@@ -71,8 +72,15 @@ pub(crate) fn read(context: &mut Context<'_>, call: &Call<'_>) -> Vec<Swap> {
         transfers: &transfers,
     };
     let mut hops: Vec<Hop<'_>> = call.all(Role::Pool).map(listed).collect();
-    if hops.is_empty() {
+    if call.first(Role::Routed).is_some() {
         hops = hops_by_transfers(&transfers);
+    }
+    if hops.is_empty() {
+        return vec![Swap {
+            trader,
+            incomplete: Some("its pools are not known"),
+            ..Swap::default()
+        }];
     }
     let swap = |(nth, hop): (usize, &Hop<'_>)| Swap { trader, ..hop.read(context, call, nth) };
     hops.iter().enumerate().map(swap).collect()
@@ -98,7 +106,7 @@ fn is(party: Option<Party>, account: Option<usize>) -> bool {
 impl Hop<'_> {
     fn read(&self, context: &mut Context<'_>, call: &Call<'_>, nth: usize) -> Swap {
         let trades = &call.program.trades;
-        let said =
+        let mut said =
             trades.iter().find_map(|trade| Some(trade.read(context.event(call, trade.name, nth)?)));
         let mut tokens = self
             .vaults
@@ -106,16 +114,26 @@ impl Hop<'_> {
         let mut changes = self.vaults.map(|vault| self.change(vault));
         let mut incomplete = (changes == [None; 2]).then_some("it has no transfers");
 
-        let has_own_lamports = trades.iter().any(|trade| trade.lamports.is_some());
-        if has_own_lamports && changes[1].is_none() {
-            let is_buy = changes[0] < Some(0);
-            let lamports = said.as_ref().and_then(|said| said.lamports);
-            let lamports = lamports.map(i128::from).or(self.paid_in_sol(true).filter(|_| is_buy));
-            (tokens[1], changes[1]) =
-                (Token::sol(), lamports.map(|sol| if is_buy { sol } else { -sol }));
-            incomplete = incomplete.or(lamports.is_none().then_some("its event is missing"));
+        let is_buy = changes[0] < Some(0);
+        let keeps_fees = call.first(Role::Keeper).is_some();
+        let is_in_lamports = changes[1].is_none() && trades.iter().any(|t| t.lamports.is_some());
+        if is_in_lamports || (keeps_fees && incomplete.is_none()) {
+            let stated =
+                said.as_ref().and_then(|s| if is_in_lamports { s.lamports } else { s.quote });
+            let paid = self.paid_in_sol(true).filter(|_| is_buy && !keeps_fees);
+            let quote = stated.map(i128::from).or(paid);
+            changes[1] = quote.map(|quote| if is_buy { quote } else { -quote });
+            incomplete = incomplete.or(quote.is_none().then_some("its event is missing"));
         } else if incomplete.is_none() {
             changes = changes.map(|change| change.or(Some(0)));
+        }
+        if is_in_lamports {
+            tokens[1] = Token::sol();
+        }
+        let mut unless = trades.iter().filter_map(|trade| trade.unless);
+        if keeps_fees && unless.any(|name| context.event(call, name, 0).is_some()) {
+            (changes[1], said, incomplete) =
+                (None, None, Some("it went past the end of its curve"));
         }
 
         let [first, second] = changes.map(|change| change.unwrap_or(0));
@@ -127,7 +145,9 @@ impl Hop<'_> {
         if trades.iter().all(|trade| trade.apart.is_empty()) {
             // The fee is part of the trade, even where some of it goes on to another account.
             amounts[0] = amounts[0].map(|change| self.given(self.vaults[input]).unwrap_or(change));
-            amounts[1] = amounts[1].map(|change| self.taken(self.vaults[output]).unwrap_or(change));
+            amounts[1] = amounts[1].map(|change| {
+                self.taken(self.vaults[output], call.first(Role::Receiver)).unwrap_or(change)
+            });
         }
 
         let fee = said.and_then(|said| {
@@ -167,8 +187,10 @@ impl Hop<'_> {
 
     /// What the vault gained, if any transfer touched it.
     fn change(&self, vault: Option<usize>) -> Option<i128> {
-        let own =
-            self.transfers.iter().filter(|t| matches!(t.kind, Kind::Token | Kind::TransferFee));
+        let own = self
+            .transfers
+            .iter()
+            .filter(|t| matches!(t.kind, Kind::Token | Kind::TransferFee | Kind::Burn));
         let own = own.filter(|t| is(t.source, vault) || is(t.destination, vault));
         let signed = |t: &Transfer| {
             i128::from(t.amount)
@@ -189,16 +211,19 @@ impl Hop<'_> {
     /// All that left the account which paid the vault.
     fn given(&self, vault: Option<usize>) -> Option<u64> {
         let main = self.tokens().filter(|t| is(t.destination, vault)).max_by_key(|t| t.amount)?;
-        let mut sent = self.tokens().filter(|transfer| transfer.source == main.source);
+        let mut sent =
+            self.tokens().filter(|t| is(t.source, main.source.map(|payer| payer.account)));
         sent.try_fold(0u64, |sum, transfer| sum.checked_add(transfer.amount))
     }
 
-    /// What arrived of the vault's payment to the trader. Any smaller payments are fees.
-    fn taken(&self, vault: Option<usize>) -> Option<u64> {
-        let main = self.tokens().filter(|t| is(t.source, vault)).max_by_key(|t| t.amount)?;
+    /// What arrived of the vault's payment to the trader. Its other payments are fees.
+    fn taken(&self, vault: Option<usize>, receiver: Option<usize>) -> Option<u64> {
+        let payments = self.tokens().filter(|t| is(t.source, vault));
+        let main = payments.max_by_key(|t| (is(t.destination, receiver), t.amount))?;
         let is_its_fee = |fee: &&Transfer| {
             fee.kind == Kind::TransferFee
-                && (fee.ordinal, fee.source) == (main.ordinal, main.destination)
+                && fee.ordinal == main.ordinal
+                && is(fee.source, main.destination.map(|to| to.account))
         };
         main.amount.checked_sub(self.transfers.iter().find(is_its_fee).map_or(0, |fee| fee.amount))
     }
@@ -207,20 +232,25 @@ impl Hop<'_> {
 impl TradeEvent {
     fn read(&self, args: &str) -> Said {
         let number = |field: &str| path::first(args, field)?.parse::<u64>();
-        let sum = |fields: &[&str]| {
-            fields.iter().filter_map(|field| number(field)).reduce(u64::saturating_add)
+        let flag = |field: &str| path::first(args, field)?.parse::<bool>();
+        let fee = |field: &&str| match field.split_once('?') {
+            Some((field, condition)) => number(field).filter(|_| flag(condition) == Some(true)),
+            None => number(field),
         };
+        let sum = |fields: &[&str]| fields.iter().filter_map(fee).reduce(u64::saturating_add);
         Said {
             lamports: self.lamports.and_then(number),
+            quote: self.quote.and_then(number),
             within: sum(&self.within),
             apart: sum(&self.apart),
             is_fee_on_input: match self.side {
                 FeeSide::Quote => None,
                 FeeSide::Input => Some(true),
-                FeeSide::InputIf(flag) => {
-                    Some(path::first(args, flag).and_then(|f| f.parse()) != Some(false))
-                }
-                FeeSide::InputIfDiffer(before, after) => Some(number(before) != number(after)),
+                FeeSide::InputIf(field) => Some(flag(field) != Some(false)),
+                FeeSide::InputIfDiffer(first, second) => Some(match flag(second) {
+                    Some(second) => (number(first) > Some(0)) != second,
+                    None => number(first) != number(second),
+                }),
             },
         }
     }

@@ -20,9 +20,9 @@ impl Query {
                 .or_else(|| texts([&r.pre_owner, &r.post_owner, &r.pre_mint, &r.post_mint]))
         });
         let logs = self.logs.iter().map(|r| accounts([&r.program_id]));
-        let each =
-            transactions.chain(instructions).chain(balances).chain(token_balances).chain(logs);
-        let mut all = each.collect::<Option<Vec<_>>>()?.concat();
+        let events = self.events.iter().map(|r| accounts([&r.program_id]));
+        let each = transactions.chain(instructions).chain(balances).chain(token_balances);
+        let mut all = each.chain(logs).chain(events).collect::<Option<Vec<_>>>()?.concat();
         all.sort_unstable();
         all.dedup();
         Some(all)

@@ -1,4 +1,4 @@
-//! Conditions on the decoded arguments of an instruction.
+//! Conditions on the decoded arguments of an instruction or an event.
 
 use std::cmp::Ordering;
 

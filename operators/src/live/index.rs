@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use slotflow_chain::transaction::Outline;
 
-use super::filter::{Account, Filter};
+use super::filter::{Account, Filter, Name};
 use super::query::{InstructionRequest, Query};
 use super::select::texts_of;
 use super::subject::Subject;
@@ -161,6 +161,9 @@ fn keys(query: &Query) -> impl Iterator<Item = Key<'_>> {
         .chain(query.balances.iter().map(|request| account_keys(&request.account)))
         .chain(token_balances)
         .chain(query.logs.iter().map(|request| account_keys(&request.program_id)))
+        .chain(
+            query.events.iter().map(|request| program_keys(&request.program_id, &request.protocol)),
+        )
         .flat_map(|keys| keys.unwrap_or_else(|| vec![Key::Anything]))
 }
 
@@ -173,10 +176,15 @@ fn instruction_keys(request: &InstructionRequest) -> Option<Vec<Key<'_>>> {
     by_account
         .find_map(account_keys)
         .or_else(|| call_keys(request))
-        .or_else(|| account_keys(&request.program_id))
-        .or_else(|| {
-            Some(request.protocol.values()?.iter().map(|name| Key::Protocol(&name.0)).collect())
-        })
+        .or_else(|| program_keys(&request.program_id, &request.protocol))
+}
+
+fn program_keys<'q>(
+    programs: &'q Filter<Account>,
+    protocols: &'q Filter<Name>,
+) -> Option<Vec<Key<'q>>> {
+    account_keys(programs)
+        .or_else(|| Some(protocols.values()?.iter().map(|name| Key::Protocol(&name.0)).collect()))
 }
 
 fn call_keys(request: &InstructionRequest) -> Option<Vec<Key<'_>>> {

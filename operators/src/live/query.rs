@@ -53,6 +53,7 @@ objects! {
         balances: Vec<BalanceRequest>,
         token_balances: Vec<TokenBalanceRequest>,
         logs: Vec<LogRequest>,
+        events: Vec<EventRequest>,
         rewards: Vec<RewardRequest>,
     }
 
@@ -64,6 +65,7 @@ objects! {
         balance: BalanceFields,
         token_balance: TokenBalanceFields,
         log: LogFields,
+        event: EventFields,
         reward: RewardFields,
     }
 
@@ -141,6 +143,17 @@ objects! {
         instruction: bool,
     }
 
+    pub(super) EventRequest {
+        program_id: Filter<Account>,
+        is_committed: Option<bool>,
+        protocol: Filter<Name>,
+        name: Filter<Name>,
+        args: Vec<Condition>,
+        args_join: Join,
+        transaction: bool,
+        instruction: bool,
+    }
+
     pub(super) RewardRequest {
         pubkey: Filter<Text>,
     }
@@ -163,6 +176,10 @@ field_sets! {
         pre_owner, post_owner, pre_decimals, post_decimals, pre_amount, post_amount,
     }
     LogFields { transaction_index, log_index, instruction_address, program_id, kind, message }
+    EventFields {
+        transaction_index, event_index, instruction_address, program_id, is_committed, protocol, name,
+        args, decoded,
+    }
     RewardFields { pubkey, lamports, post_balance, reward_type, commission }
 }
 
@@ -171,8 +188,9 @@ impl Query {
     pub fn from_json(text: &str) -> Result<Self, QueryError> {
         let json = &mut serde_json::Deserializer::from_str(text);
         let query: Self = serde_path_to_error::deserialize(json)?;
-        if query.instructions.iter().map(|request| request.args.len()).sum::<usize>() > MAX_REQUESTS
-        {
+        let conditions = query.instructions.iter().map(|request| request.args.len());
+        let conditions = conditions.chain(query.events.iter().map(|request| request.args.len()));
+        if conditions.sum::<usize>() > MAX_REQUESTS {
             return Err(QueryError::TooManyConditions);
         }
         match query.transaction_requests() + query.rewards.len() {
@@ -188,6 +206,7 @@ impl Query {
             + self.balances.len()
             + self.token_balances.len()
             + self.logs.len()
+            + self.events.len()
     }
 }
 

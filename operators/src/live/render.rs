@@ -5,7 +5,7 @@ use slotflow_chain::{BlockHeader, RawTransaction, Reward, Slot};
 
 use super::query::{BlockFields, Fields, RewardFields};
 use super::select::{Picks, Selection};
-use super::subject::Subject;
+use super::subject::{Event, Subject};
 use crate::json::{Json, key, members};
 
 /// Writes the payload of a transaction.
@@ -37,6 +37,10 @@ pub(super) fn transaction(
     if !selection.logs.is_empty() {
         let logs = selection.logs.positions(items.subject.trace().logs.len());
         section(json, ",\"logs\":", logs, |json, at| items.log(json, at));
+    }
+    if !selection.events.is_empty() {
+        let events = selection.events.positions(items.subject.events().len());
+        section(json, ",\"events\":", events, |json, at| items.event(json, at));
     }
 }
 
@@ -94,6 +98,10 @@ pub(super) fn announcement(json: &mut Json, kind: &str, slots: &[(&str, Slot)]) 
 fn open_transaction(json: &mut Json, slot: Slot, index: u32) {
     json.raw(r#"{"type":"transaction","slot":"#).int(slot);
     key!(json, "transactionIndex").int(index);
+}
+
+fn arguments(json: &mut Json, args: &str) {
+    json.raw(if args.is_empty() { "null" } else { args });
 }
 
 /// Writes a list of objects under `key`, or nothing if there are none.
@@ -187,10 +195,7 @@ impl Items<'_, '_, '_> {
                 json.bool(self.subject.trace().outcomes[ordinal].dropped_logs),
             protocol "protocol" => json.or_null(self.subject.protocol(ordinal).map(str::as_bytes), Json::text),
             name "name" => json.or_null(self.subject.decoded(ordinal).0.map(|d| d.name.as_bytes()), Json::text),
-            args "args" => match self.subject.decoded(ordinal).1 {
-                "" => json.raw("null"),
-                args => json.raw(args),
-            },
+            args "args" => arguments(json, self.subject.decoded(ordinal).1),
             decoded "decoded" =>
                 json.or_null(self.subject.decoded(ordinal).0.map(|d| d.fit.name().as_bytes()), Json::text),
         }
@@ -237,6 +242,22 @@ impl Items<'_, '_, '_> {
             program_id "programId" => self.account(json, program),
             kind "kind" => json.text(log.kind.name().as_bytes()),
             message "message" => json.text(log.message),
+        }
+    }
+
+    fn event(&mut self, json: &mut Json, position: usize) {
+        let Event { ordinal, decoded, .. } = self.subject.events()[position];
+        let transaction = self.subject.transaction;
+        members! { json, self.fields.event;
+            transaction_index "transactionIndex" => json.int(self.index),
+            event_index "eventIndex" => json.int(position),
+            instruction_address "instructionAddress" => self.path(json, ordinal),
+            program_id "programId" => self.account(json, transaction.instructions[ordinal].program),
+            is_committed "isCommitted" => json.bool(transaction.outline.failure.is_none()),
+            protocol "protocol" => json.or_null(self.subject.protocol(ordinal).map(str::as_bytes), Json::text),
+            name "name" => json.text(decoded.name.as_bytes()),
+            args "args" => arguments(json, self.subject.events()[position].args.as_str()),
+            decoded "decoded" => json.text(decoded.fit.name().as_bytes()),
         }
     }
 

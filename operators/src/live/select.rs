@@ -52,6 +52,7 @@ pub(super) struct Selection {
     pub(super) balances: Picks,
     pub(super) token_balances: Picks,
     pub(super) logs: Picks,
+    pub(super) events: Picks,
 }
 
 impl Selection {
@@ -62,8 +63,10 @@ impl Selection {
         selection.add_instructions(query, subject);
         selection.add_balances(query, subject.transaction);
         selection.add_logs(query, subject);
-        let Self { instructions, balances, token_balances, logs, .. } = &selection;
-        let picked = [instructions, balances, token_balances, logs].iter().any(|p| !p.is_empty());
+        selection.add_events(query, subject);
+        let Self { instructions, balances, token_balances, logs, events, .. } = &selection;
+        let picked =
+            [instructions, balances, token_balances, logs, events].iter().any(|p| !p.is_empty());
         (selection.transaction || picked).then_some(selection)
     }
 
@@ -152,6 +155,34 @@ impl Selection {
                     self.transaction |= request.transaction;
                     if request.instruction {
                         self.instructions.add(log.instruction);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add_events(&mut self, query: &Query, subject: &mut Subject<'_, '_>) {
+        let transaction = subject.transaction;
+        let is_committed = transaction.outline.failure.is_none();
+        for request in query.events.iter().filter(|r| r.is_committed != Some(!is_committed)) {
+            let may_emit = |&ordinal: &usize| {
+                request.program_id.allows(transaction.program(ordinal))
+                    && request.protocol.allows(|| subject.protocol(ordinal))
+            };
+            let emitters: Vec<_> = (0..transaction.instructions.len()).filter(may_emit).collect();
+            if emitters.is_empty() {
+                continue;
+            }
+            for (position, event) in subject.events().iter().enumerate() {
+                if emitters.contains(&event.ordinal)
+                    && request.name.allows(|| Some(event.decoded.name))
+                    && (request.args.is_empty()
+                        || request.args_join.holds(&request.args, event.args.as_str()))
+                {
+                    self.events.add(position);
+                    self.transaction |= request.transaction;
+                    if request.instruction {
+                        self.instructions.add(event.ordinal);
                     }
                 }
             }

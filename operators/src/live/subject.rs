@@ -1,10 +1,11 @@
-//! A transaction that is being matched. Its log is read, and an instruction decoded, only if someone
+//! A transaction that is being matched. Its log is read, and an instruction or event decoded, only if someone
 //! needs that, and then once for all.
 
 use slotflow_chain::Transaction;
 use slotflow_chain::transaction::Trace;
 
 use crate::address_book::AddressBook;
+use crate::decode::events::Events;
 use crate::decode::{Decoded, Registry};
 use crate::json::Json;
 
@@ -14,6 +15,14 @@ pub(super) struct Subject<'a, 'b> {
     registry: &'b Registry,
     trace: Option<Trace<'a>>,
     decoded: Vec<Option<(Option<Decoded<'b>>, Json)>>,
+    events: Option<Vec<Event<'b>>>,
+}
+
+pub(super) struct Event<'b> {
+    /// Of the instruction that emitted it.
+    pub(super) ordinal: usize,
+    pub(super) decoded: Decoded<'b>,
+    pub(super) args: Json,
 }
 
 impl<'a, 'b> Subject<'a, 'b> {
@@ -23,7 +32,7 @@ impl<'a, 'b> Subject<'a, 'b> {
         registry: &'b Registry,
     ) -> Self {
         book.open(transaction);
-        Self { transaction, book, registry, trace: None, decoded: Vec::new() }
+        Self { transaction, book, registry, trace: None, decoded: Vec::new(), events: None }
     }
 
     pub(super) fn trace(&mut self) -> &Trace<'a> {
@@ -46,5 +55,27 @@ impl<'a, 'b> Subject<'a, 'b> {
             (program.instruction(transaction, ordinal, book, &mut args), args)
         });
         (*decoded, args.as_str())
+    }
+
+    /// The same as the transaction's rows of `events`.
+    pub(super) fn events(&mut self) -> &[Event<'b>] {
+        let Self { transaction, book, registry, trace, events, .. } = self;
+        events.get_or_insert_with(|| {
+            let ordinals = 0..transaction.instructions.len();
+            let programs: Vec<_> =
+                ordinals.map(|at| registry.program(transaction.program(at))).collect();
+            let mut found = Events::default();
+            found.gather(
+                transaction,
+                trace.get_or_insert_with(|| book.trace(transaction)),
+                &programs,
+            );
+            let decode = |event @ (ordinal, _): (usize, &[u8])| {
+                let mut args = Json::default();
+                let decoded = programs[ordinal]?.event(transaction, event, book, &mut args)?;
+                Some(Event { ordinal, decoded, args })
+            };
+            found.all().filter_map(decode).collect()
+        })
     }
 }

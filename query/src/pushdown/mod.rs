@@ -35,6 +35,7 @@ pub(crate) fn push_down(
     budget: Option<Budget>,
     session: &dyn Session,
 ) -> Result<LogicalPlan> {
+    let mut scans = 0;
     let push = |node: LogicalPlan| {
         // Without the rows to send, this is cheap enough to try on every node.
         let translate = |session| Planner { reader, session, levels: 0 }.plan(&node);
@@ -58,8 +59,10 @@ pub(crate) fn push_down(
         );
         let source =
             provider_as_source(Arc::new(Remote { reader: reader.clone(), sql, columns, budget }));
+        // Scans are compared by name and columns, and equal subqueries share one result.
+        scans += 1;
         let mut result = LogicalPlan::TableScan(TableScan {
-            table_name: "clickhouse".into(),
+            table_name: format!("clickhouse_{scans}").into(),
             source,
             projection: None,
             projected_schema: node.schema().clone(),

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use slotflow_chain::{Coverage, Slot};
 
-use super::schema::{ATTEMPT, decoding_condition};
+use super::schema::{ATTEMPT, DECODING, current_decoding};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -44,11 +44,16 @@ impl Decodings {
     }
 
     pub(super) fn condition(&self) -> String {
-        let (edges, numbers) = self.lists();
         match self.0.is_empty() {
             true => String::new(),
-            false => decoding_condition(&format!("{edges:?}"), &format!("{numbers:?}")),
+            false => format!(" AND {DECODING} = {}", self.current()),
         }
+    }
+
+    /// SQL for the decoding that counts in a row's slot.
+    pub(super) fn current(&self) -> String {
+        let (edges, numbers) = self.lists();
+        current_decoding(&format!("{edges:?}"), &format!("{numbers:?}"))
     }
 
     fn lists(&self) -> (Vec<Slot>, Vec<u32>) {

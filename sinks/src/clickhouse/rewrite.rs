@@ -23,17 +23,19 @@ impl ClickHouseStore {
         if let Some(last) = last.filter(|&last| rewrite.next <= last) {
             return Ok(Next::Rows(self.committed(), rewrite.next..=last));
         }
-        let Some(decoding) = rewrite.decoding else { return Ok(Next::Done) };
+        if rewrite.decoding.is_none() {
+            return Ok(Next::Done);
+        }
         if self.pins.iter().any(|(pin, _)| pin.strong_count() > 0) {
             return Ok(Next::Wait);
         }
         for (table, _) in Table::DECODED {
+            // This takes what an interrupted run left in other slots too.
             let delete = format!(
-                "ALTER TABLE `{}`.{} DELETE WHERE {DECODING} < {decoding} AND slot >= {} AND slot < {}",
+                "ALTER TABLE `{}`.{} DELETE WHERE {DECODING} < {}",
                 self.database,
                 attempts_table(table),
-                rewrite.first,
-                rewrite.next
+                self.record.decodings.current()
             );
             tokio::time::timeout(COMMIT_TIMEOUT, self.client.query_raw(&delete).execute())
                 .await??;

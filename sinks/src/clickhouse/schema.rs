@@ -28,11 +28,9 @@ pub(super) fn from_latest(database: &str) -> String {
 }
 
 /// From `AND` on, that a row is of the decoding that counts in its slot. These are two SQL lists.
-pub(super) fn decoding_condition(edges: &str, numbers: &str) -> String {
+pub(super) fn current_decoding(edges: &str, numbers: &str) -> String {
     // Below the first edge nothing is found, and the item at 0 is 0.
-    format!(
-        " AND {DECODING} = {numbers}[indexOf({edges}, roundDown(slot, arrayConcat([0], {edges})))]"
-    )
+    format!("{numbers}[indexOf({edges}, roundDown(slot, arrayConcat([0], {edges})))]")
 }
 
 /// Each table and view that the store needs, by name, with the statement that creates it.
@@ -54,7 +52,10 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
             true => [
                 format!("{DECODING} UInt32 CODEC(LZ4), "),
                 format!(", {DECODING}"),
-                decoding_condition("assumeNotNull(latest).4", "assumeNotNull(latest).5"),
+                format!(
+                    " AND {DECODING} = {}",
+                    current_decoding("assumeNotNull(latest).4", "assumeNotNull(latest).5")
+                ),
             ],
             false => Default::default(),
         };

@@ -9,9 +9,13 @@ use slotflow_chain::{Address, Slot, base58, describe};
 
 use super::client::Client;
 
-/// It has a pace of its own, so that a provider which refuses these calls delays no block.
+/// Its calls count against the source's rate limit, and wait out the source's pauses.
 #[derive(Clone)]
-pub struct Accounts(pub(super) Arc<Client>);
+pub struct Accounts {
+    pub(super) source: Arc<Client>,
+    /// With pauses of its own, so that a provider which refuses these calls delays no block.
+    pub(super) own: Arc<Client>,
+}
 
 #[derive(Deserialize)]
 struct Reply {
@@ -37,9 +41,11 @@ impl Accounts {
     pub async fn read(&self, addresses: &[Address]) -> Result<(Slot, Vec<Vec<u8>>), String> {
         let texts: Vec<String> = addresses.iter().map(|address| base58::encode(address)).collect();
         let params = json!([texts, {"encoding": "base64", "commitment": "confirmed"}]);
-        let reply = self.0.call::<Reply>("getMultipleAccounts", params).await;
+        self.own.wait_turn().await;
+        self.source.wait_turn().await;
+        let reply = self.own.call::<Reply>("getMultipleAccounts", params).await;
         let Reply { context, value } =
-            reply.map_err(|error| self.0.secrets.scrub(describe(&error)))?;
+            reply.map_err(|error| self.own.secrets.scrub(describe(&error)))?;
         let data = value
             .into_iter()
             .map(|account| BASE64_STANDARD.decode(account.map(|a| a.data.0).unwrap_or_default()));

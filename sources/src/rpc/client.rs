@@ -218,7 +218,7 @@ impl Client {
         result
     }
 
-    async fn wait_turn(&self) {
+    pub(super) async fn wait_turn(&self) {
         loop {
             let turn = {
                 let mut pace = self.pace.lock();

@@ -12,6 +12,7 @@ mod start;
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -63,7 +64,7 @@ impl Default for RpcSettings {
 
 /// A JSON-RPC endpoint.
 pub struct RpcSource {
-    client: Client,
+    client: Arc<Client>,
     /// For token lookups, unless they are off.
     pub accounts: Option<Accounts>,
     settings: RpcSettings,
@@ -78,10 +79,11 @@ fn slot_options() -> Value {
 impl RpcSource {
     /// Checks the settings, without connecting.
     pub fn new(url: &str, settings: RpcSettings) -> Result<Self, EndpointError> {
-        let accounts = settings.token_lookups.then(|| Client::new(url, 1)).transpose()?;
+        let client = Arc::new(Client::new(url, settings.requests_per_second.get())?);
+        let own = settings.token_lookups.then(|| Client::new(url, u32::MAX)).transpose()?;
         Ok(Self {
-            accounts: accounts.map(|client| Accounts(client.into())),
-            client: Client::new(url, settings.requests_per_second.get())?,
+            accounts: own.map(|own| Accounts { source: client.clone(), own: own.into() }),
+            client,
             settings,
             has_reached_tip: false.into(),
         })

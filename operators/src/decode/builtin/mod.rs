@@ -23,7 +23,7 @@ const SOURCES: [&str; 7] = [
 ];
 
 /// The tag of a token instruction that holds others.
-pub(crate) const BATCH: u8 = 255;
+const BATCH: u8 = 255;
 
 /// What an account is to a swap or a creation. Those of one role are in the instruction's order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,8 +31,15 @@ pub(crate) enum Role {
     Pool,
     /// Two for each pool. Where the program has a base and a quote, the base comes first.
     Vault,
+    /// A quote vault that also keeps the fees which others pay apart, so only the event says how
+    /// much was traded.
+    Keeper,
     /// Marks a swap.
     Trader,
+    /// The trader's account that is paid, where a vault may pay more to another.
+    Receiver,
+    /// Marks a swap whose pools have no fixed places, and are found from its transfers.
+    Routed,
     /// Marks the creation of a pool.
     Creator,
     /// One of a new pool's mints.
@@ -50,7 +57,7 @@ pub(crate) enum FeeSide {
     Quote,
     /// The input if this field of the event is true, or else the output.
     InputIf(&'static str),
-    /// The input if these two differ, or else the output.
+    /// The input if these two differ, or else the output. Against a flag, any amount but 0 is true.
     InputIfDiffer(&'static str, &'static str),
 }
 
@@ -58,13 +65,17 @@ pub(crate) enum FeeSide {
 #[derive(Debug, Clone)]
 pub(crate) struct TradeEvent {
     pub(crate) name: &'static str,
-    /// The fees that are part of the amounts.
+    /// The fees that are part of the amounts. One written `fee?flag` counts if the flag is true.
     pub(crate) within: Vec<&'static str>,
     /// The fees that are paid apart from the trade.
     pub(crate) apart: Vec<&'static str>,
     pub(crate) side: FeeSide,
     /// What went in or out of a pool that holds SOL as its own lamports.
     pub(crate) lamports: Option<&'static str>,
+    /// What went in or out of a [`Role::Keeper`].
+    pub(crate) quote: Option<&'static str>,
+    /// An event which says that this one leaves out part of the trade.
+    pub(crate) unless: Option<&'static str>,
 }
 
 /// An instruction whose accounts have roles.
@@ -161,10 +172,30 @@ fn written<'j>(
     json.as_str()
 }
 
+/// Gives the data and accounts of an instruction, or of each member if it is a batch.
+#[inline]
+pub(crate) fn visit_members<'t>(
+    transaction: &Transaction<'t>,
+    ordinal: usize,
+    mut visit: impl FnMut(&'t [u8], &'t [u8]),
+) {
+    let call = &transaction.instructions[ordinal];
+    match call.data {
+        Some([BATCH, members @ ..])
+            if [TOKEN, TOKEN_2022].contains(transaction.program(ordinal)) =>
+        {
+            let mut rest = (members, call.accounts);
+            while let Some((data, accounts)) = next_in_batch(&mut rest) {
+                visit(data, accounts);
+            }
+        }
+        Some(data) => visit(data, call.accounts),
+        None => {}
+    }
+}
+
 /// Takes a member's data and accounts off those of a batch.
-pub(crate) fn next_in_batch<'d, 'a>(
-    rest: &mut (&'d [u8], &'a [u8]),
-) -> Option<(&'d [u8], &'a [u8])> {
+fn next_in_batch<'d, 'a>(rest: &mut (&'d [u8], &'a [u8])) -> Option<(&'d [u8], &'a [u8])> {
     let (&[accounts, len], data) = rest.0.split_first_chunk()?;
     let (data, accounts) =
         (data.split_at_checked(len.into())?, rest.1.split_at_checked(accounts.into())?);

@@ -10,7 +10,7 @@
 //! | `names NAME …` | instructions of which nothing else is known |
 //! | `event NAME FIELDS` | an event |
 //! | `type NAME FIELDS`, `enum NAME NUMBER VARIANTS` | a type. A variant is `Name` or `Name:type` |
-//! | `trade EVENT KEY=FIELDS …` | a [`TradeEvent`], by the keys `within`, `apart`, `on` and `lamports` |
+//! | `trade EVENT KEY=FIELDS …` | a [`TradeEvent`], by the names of its fields. `on` is its side |
 //! | `nested` | its swaps move tokens through another program |
 //!
 //! A name is followed by `=` and its tag in hex, unless that is Anchor's. A field is `name:type`.
@@ -152,7 +152,10 @@ fn role(name: &str) -> Role {
     match name {
         "pool" => Role::Pool,
         "vault" => Role::Vault,
+        "keeper" => Role::Keeper,
         "trader" => Role::Trader,
+        "receiver" => Role::Receiver,
+        "routed" => Role::Routed,
         "creator" => Role::Creator,
         "mint" => Role::Mint,
         "token" => Role::Token,
@@ -173,6 +176,7 @@ fn trade(name: Word, settings: &[Word]) -> TradeEvent {
         [before, after] => FeeSide::InputIfDiffer(before, after),
         _ => panic!("{name} does not say which side its fee is on"),
     };
-    let lamports = fields("lamports").pop();
-    TradeEvent { name, within: fields("within"), apart: fields("apart"), side, lamports }
+    let [lamports, quote, unless] = ["lamports", "quote", "unless"].map(|key| fields(key).pop());
+    let (within, apart) = (fields("within"), fields("apart"));
+    TradeEvent { name, within, apart, side, lamports, quote, unless }
 }
