@@ -1,4 +1,4 @@
-//! `slotflow check`: tries each source, each IDL and the store, and changes nothing.
+//! `slotflow check`: tries each source, each IDL, the views and the store, and changes nothing.
 
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use slotflow_sinks::parquet::ParquetStore;
 use crate::config::{Config, StoreConfig};
 use crate::idls::Idls;
 use crate::server::say;
+use crate::storage::QueryThreads;
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
     say("ok      the config is valid");
@@ -29,6 +30,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         let names =
             |idls: Vec<Idl>| idls.into_iter().map(|idl| idl.name).collect::<Vec<_>>().join(", ");
         report(&format!("IDL {file}"), outcome.map(names));
+    }
+    if config.store.is_some() {
+        let threads = QueryThreads::new()?;
+        let views = threads.define(config.views.fixed, config.filter.keep.clone()).await?;
+        let names = views.map(|views| views.into_keys().collect::<Vec<_>>().join(", "));
+        report("views", names.map_err(|error| error.to_string()));
     }
     if let Some(config) = config.store {
         report("store", store(config).await.map_err(|error| describe(error.as_ref())));

@@ -32,7 +32,7 @@ pub async fn run(
     let extensions = Extensions::new(plugins);
     idls.apply(&extensions.decoders);
     let Storage { history, redecoding, keeper, queries: _queries, .. } =
-        opened.start(&config.filter, config.workers, extensions)?;
+        opened.start(&config.filter, config.workers, config.views, extensions).await?;
 
     redecoding.request(first, last);
     let stop = stop_on_signal()?;

@@ -101,7 +101,7 @@ pub async fn run(mut config: Config, is_dry_run: bool, plugins: Plugins) -> anyh
     let extensions = Extensions::new(plugins);
     idls.apply(&extensions.decoders);
     let Storage { coverage, history, shortage, keeper, queries: _queries, .. } =
-        opened.start(&config.filter, config.workers, extensions)?;
+        opened.start(&config.filter, config.workers, config.views, extensions).await?;
     let ingest = Ingest::new(sources, config.filter.clone(), coverage);
     let (monitors, stop) = (ingest.monitors(), stop_on_signal()?);
     let done = async {

@@ -64,7 +64,8 @@ impl Server {
             lookups = accounts.map(|accounts| {
                 tokio::spawn(tokens::look_up(directory, accounts, folder, stop.clone()))
             });
-            storage = Some(opened.start(&config.filter, config.workers, extensions)?);
+            storage =
+                Some(opened.start(&config.filter, config.workers, config.views, extensions).await?);
         } else {
             ensure!(
                 extensions.sinks.is_empty(),
@@ -87,6 +88,7 @@ impl Server {
             decoders,
             idls,
             redecoding: storage.as_ref().map(|storage| storage.redecoding.clone()),
+            views: storage.as_ref().map(|storage| storage.views.clone()),
             sources: ingest.monitors(),
             progress: ingest.progress(),
             filter: config.filter,

@@ -1,12 +1,15 @@
 //! Opens the journal and the store, and starts keeping history in them.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use slotflow_chain::{Coverage, Filter};
-use slotflow_dataflow::history::{History, HistoryError, Redecoding, Setup, Tally};
+use slotflow_chain::{Coverage, Filter, Keep};
+use slotflow_dataflow::history::{History, HistoryError, Redecoding, Setup};
+use slotflow_dataflow::views::{ViewControl, ViewSetup};
 use slotflow_operators::decode::Decoders;
+use slotflow_query::views::{Defined, define};
 use slotflow_query::{Catalog, Directory, Engine};
 use slotflow_sinks::clickhouse::ClickHouseStore;
 use slotflow_sinks::journal::{Entry, Journal};
@@ -31,7 +34,6 @@ pub struct Opened {
     config: StoreConfig,
     journal: Journal,
     recovered: Vec<Entry>,
-    tally: Option<Tally>,
 }
 
 /// History, and the means to read it.
@@ -40,6 +42,7 @@ pub struct Storage {
     pub engine: Arc<Engine>,
     pub history: History,
     pub redecoding: Redecoding,
+    pub views: ViewControl,
     pub shortage: Shortage,
     pub keeper: JoinHandle<Result<(), HistoryError>>,
     pub queries: QueryThreads,
@@ -81,8 +84,7 @@ impl StoreConfig {
             ),
             None => Store::Parquet(ParquetStore::open(&self.path)?),
         };
-        let tally = Tally::load(&self.path, &store.committed().coverage, &recovered);
-        Ok(Opened { store, config: self, journal, recovered, tally })
+        Ok(Opened { store, config: self, journal, recovered })
     }
 
     /// `slotflow backup`.
@@ -114,10 +116,11 @@ impl StoreConfig {
 }
 
 impl Opened {
-    pub fn start(
+    pub async fn start(
         self,
         filter: &Filter,
         workers: usize,
+        views: ViewSetup,
         extensions: Extensions,
     ) -> anyhow::Result<Storage> {
         let (Extensions { decoders, directory, sinks }, redecoding) =
@@ -127,7 +130,6 @@ impl Opened {
             config: StoreConfig { path, retention, min_free, .. },
             journal,
             recovered,
-            tally,
         } = self;
         let (catalog, coverage) =
             Catalog::new(store.committed(), recovered, filter, decoders, directory);
@@ -135,6 +137,7 @@ impl Opened {
         let engine = queries.engine(catalog)?;
         let ((must_wait, when_waiting), (lost, when_lost)) =
             (watch::channel(false), mpsc::unbounded_channel());
+        let (views, thread) = ViewControl::start(engine.clone(), &path, views).await?;
         let disk = Disk { folder: path, reserve: min_free };
         let (history, keeper) = History::new(Setup {
             journal,
@@ -143,7 +146,7 @@ impl Opened {
             redecoding: redecoding.clone(),
             disk,
             retention,
-            tally,
+            views: (views.clone(), thread),
             engine: engine.clone(),
             workers,
             must_wait,
@@ -155,6 +158,7 @@ impl Opened {
             engine,
             history,
             redecoding,
+            views,
             shortage,
             keeper: tokio::spawn(keeper),
             queries,
@@ -171,6 +175,16 @@ impl QueryThreads {
         Ok(Self(Some(
             builder.thread_name("query").thread_stack_size(QUERY_STACK).enable_all().build()?,
         )))
+    }
+
+    /// Compiles views, with no store.
+    pub async fn define(
+        &self,
+        views: BTreeMap<String, String>,
+        keep: Keep,
+    ) -> anyhow::Result<Defined> {
+        let runtime = self.0.as_ref().expect("it is taken only when dropped");
+        Ok(runtime.spawn(define(views, keep.into())).await?)
     }
 
     pub fn engine(&self, catalog: Catalog) -> anyhow::Result<Arc<Engine>> {

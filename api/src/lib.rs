@@ -5,6 +5,7 @@
 
 mod http;
 mod server;
+mod time;
 mod websocket;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use slotflow_chain::Filter;
 use slotflow_dataflow::history::Redecoding;
 use slotflow_dataflow::live::Live;
+use slotflow_dataflow::views::ViewControl;
 use slotflow_operators::decode::Decoders;
 use slotflow_query::Engine;
 use slotflow_sources::{SourceMonitor, ingest::Progress};
@@ -32,6 +34,8 @@ pub struct Services {
     pub idls: watch::Receiver<serde_json::Value>,
     /// Decoding history again, if there is a store.
     pub redecoding: Option<Redecoding>,
+    /// Adding and dropping views, if there is a store.
+    pub views: Option<ViewControl>,
     /// The sources.
     pub sources: Vec<SourceMonitor>,
     /// How far the sequencer has got.

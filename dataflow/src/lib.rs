@@ -1,11 +1,12 @@
 //! The two timely graphs, each on threads of its own so that neither can stall the other.
 //!
 //! The [`live`] graph matches transactions against subscriptions as they arrive. The [`history`]
-//! graph turns whole blocks into rows, maintains the view, and feeds the journal and the store.
+//! graph turns whole blocks into rows, and feeds the journal, the [`views`] and the store.
 //! Neither knows which source spoke, or what protocol its output is sent in.
 
 pub mod history;
 pub mod live;
+pub mod views;
 
 use timely::WorkerConfig;
 

@@ -2,10 +2,10 @@
 //!
 //! Nothing here does I/O or knows of threads, sockets or stores. The dataflow calls it.
 
-pub mod activity;
 mod address_book;
 pub mod decode;
 mod effects;
+pub mod groups;
 mod json;
 pub mod live;
 pub mod mints;

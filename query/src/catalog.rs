@@ -6,14 +6,13 @@
 //! hold up the dataflow.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use slotflow_chain::tables::BlockRows;
 use slotflow_chain::{BlockHeader, Commitment, Coverage, Extent, Filter, Heads, Keep, Slot};
-use slotflow_operators::activity::Counts;
 use slotflow_operators::decode::Decoders;
 use slotflow_operators::rows::RowBuilder;
 use slotflow_sinks::journal::Entry;
@@ -21,9 +20,12 @@ use slotflow_sinks::{Committed, DiskError};
 use tokio::sync::watch;
 
 use crate::Directory;
+use crate::views::{Feed, Views};
 
 /// Past this, unstored blocks keep no rows in memory and are read from the journal when needed.
 const UNSTORED_MEMORY: usize = 192 << 20;
+/// A block counts at each commitment.
+const TABLE_FEED_BYTES: usize = 192 << 20;
 
 /// One step of the chain, with the rows that it brings.
 #[derive(Debug)]
@@ -40,18 +42,6 @@ pub enum Change {
     Lose,
     /// A finalized block below the finalized head.
     Backfill(Entry, Arc<BlockRows>),
-    /// The view now includes the history that was there at the start.
-    ViewFilled,
-}
-
-/// A row that enters or leaves `program_activity` at one commitment.
-#[derive(Debug)]
-#[allow(missing_docs)]
-pub struct ViewChange {
-    pub commitment: Commitment,
-    pub program: String,
-    pub counts: Counts,
-    pub enters: bool,
 }
 
 /// A finalized block that the store does not hold yet.
@@ -144,7 +134,9 @@ pub struct Snapshot {
     pub(crate) committed: Arc<Committed>,
     unstored: Vec<Arc<Unstored>>,
     recent: Vec<(Arc<BlockHeader>, Arc<BlockRows>)>,
-    pub(crate) activity: Arc<BTreeMap<String, Counts>>,
+    pub(crate) views: Arc<Views>,
+    /// How many of the table feed's deltas it reflects.
+    pub(crate) table_deltas: u64,
     pub(crate) directory: Arc<Directory>,
 }
 
@@ -158,9 +150,14 @@ impl Snapshot {
             committed,
             unstored: Vec::new(),
             recent: Vec::new(),
-            activity: Arc::default(),
+            views: Arc::default(),
+            table_deltas: 0,
             directory: Arc::default(),
         }
+    }
+
+    pub(crate) fn recent_count(&self) -> usize {
+        self.recent.len()
     }
 
     /// Its blocks that are not in the store.
@@ -182,7 +179,8 @@ struct State {
     unstored_memory: usize,
     recent: VecDeque<(Arc<BlockHeader>, Arc<BlockRows>)>,
     confirmed: usize,
-    activity: [Arc<BTreeMap<String, Counts>>; Commitment::ALL.len()],
+    views: Arc<Views>,
+    table_deltas: u64,
 }
 
 impl State {
@@ -215,7 +213,8 @@ pub struct Catalog {
     pub decoders: Decoders,
     /// What `tokens` has from outside history.
     pub directory: Arc<Directory>,
-    view_is_filled: watch::Sender<bool>,
+    table_feed: Arc<Feed>,
+    pub(crate) changed: watch::Sender<()>,
 }
 
 impl Catalog {
@@ -238,13 +237,15 @@ impl Catalog {
             unstored_memory: 0,
             recent: VecDeque::new(),
             confirmed: 0,
-            activity: Default::default(),
+            views: Arc::default(),
+            table_deltas: 0,
         };
         recovered.into_iter().for_each(|entry| state.add_finalized(entry, None, &decoders));
         let coverage = state.coverage.clone();
         state.finalized = coverage.extent(filter);
-        let (keep, view_is_filled) = (filter.keep.clone().into(), watch::Sender::new(false));
-        (Self { state: Mutex::new(state), keep, decoders, directory, view_is_filled }, coverage)
+        let (state, keep) = (Mutex::new(state), filter.keep.clone().into());
+        let (table_feed, changed) = (Feed::new(TABLE_FEED_BYTES), watch::Sender::new(()));
+        (Self { state, keep, decoders, directory, table_feed, changed }, coverage)
     }
 
     /// Makes history responsible for the slots from `first` on, at least up to `last`.
@@ -252,10 +253,10 @@ impl Catalog {
         self.state.lock().finalized.want(first, last);
     }
 
-    /// Takes steps of the chain, each with its effect on the view, as one change.
-    pub fn apply(&self, steps: impl IntoIterator<Item = (Change, Vec<ViewChange>)>) {
-        let state = &mut *self.state.lock();
-        for (change, mut view_changes) in steps {
+    /// Takes steps of the chain, and the views as they are after them, as one change.
+    pub fn apply(&self, steps: Vec<Change>, views: Views) {
+        let mut state = self.state.lock();
+        for change in steps {
             match change {
                 Change::Apply(header, rows) => state.recent.push_back((header, rows)),
                 Change::Undo => {
@@ -277,18 +278,28 @@ impl Catalog {
                 Change::Backfill(entry, rows) => {
                     state.add_finalized(entry, Some(rows), &self.decoders)
                 }
-                Change::ViewFilled => _ = self.view_is_filled.send_replace(true),
-            }
-            view_changes.sort_unstable_by_key(|change| change.enters);
-            for ViewChange { commitment, program, counts, enters } in view_changes {
-                let view = Arc::make_mut(&mut state.activity[commitment as usize]);
-                if enters {
-                    view.insert(program, counts)
-                } else {
-                    view.remove(&program)
-                };
             }
         }
+        state.table_deltas = self.table_feed.count();
+        let _before = std::mem::replace(&mut state.views, views.into());
+        drop(state);
+        self.table_feed.announce();
+        self.changed.send_replace(());
+    }
+
+    /// What the store and the journal account for.
+    pub fn coverage(&self) -> Coverage {
+        self.state.lock().coverage.clone()
+    }
+
+    /// The views as they are now.
+    pub fn views(&self) -> Arc<Views> {
+        self.state.lock().views.clone()
+    }
+
+    /// The blocks that come and go, for those who follow a table. Each of them holds it.
+    pub fn table_feed(&self) -> &Arc<Feed> {
+        &self.table_feed
     }
 
     /// Takes the outcome of an attempt to commit, and releases the blocks that the store now has.
@@ -362,12 +373,9 @@ impl Catalog {
             committed: state.committed.clone(),
             unstored: state.unstored.clone(),
             recent,
-            activity: state.activity[commitment as usize].clone(),
+            views: state.views.clone(),
+            table_deltas: state.table_deltas,
             directory: self.directory.clone(),
         }
-    }
-
-    pub(crate) async fn view_filled(&self) {
-        _ = self.view_is_filled.subscribe().wait_for(|filled| *filled).await;
     }
 }

@@ -27,7 +27,7 @@ pub(crate) fn install(state: &mut SessionState) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn plan(context: &SessionContext, sql: &str) -> Result<LogicalPlan> {
+pub(crate) fn check_length(sql: &str) -> Result<()> {
     let is_structure = |token: &&Token| {
         !matches!(
             token,
@@ -41,6 +41,11 @@ pub(crate) async fn plan(context: &SessionContext, sql: &str) -> Result<LogicalP
             "the query has over {MOST_TOKENS} names and operators: use IN (…) for a long list"
         );
     }
+    Ok(())
+}
+
+pub(crate) async fn plan(context: &SessionContext, sql: &str) -> Result<LogicalPlan> {
+    check_length(sql)?;
     let read_only =
         SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
     let plan = context.state().create_logical_plan(sql).await?;

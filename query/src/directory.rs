@@ -59,6 +59,14 @@ impl Directory {
         }
     }
 
+    /// The mint that the config lists under this symbol, in any case, or else a well-known one.
+    pub fn mint_of(&self, symbol: &str) -> Option<String> {
+        let listed = self.listed.iter().map(|(mint, symbol)| (&mint[..], &symbol[..]));
+        let mut all = listed.chain(WELL_KNOWN.map(|known| (known.0, known.2)));
+        all.find(|(_, own)| own.to_lowercase() == symbol.to_lowercase())
+            .map(|(mint, _)| mint.into())
+    }
+
     /// All that RPC has said.
     pub fn answers(&self) -> Vec<(String, Answer)> {
         self.state.lock().answers.clone().into_iter().collect()

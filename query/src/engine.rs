@@ -6,24 +6,23 @@ use std::time::Duration;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
+use datafusion::common::DataFusionError;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{DataFusionError, TableReference};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::prelude::{SessionContext, ident, lit};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, Commitment, Slot};
-use slotflow_operators::activity;
 use slotflow_sinks::Committed;
 use slotflow_sinks::clickhouse::Budget;
 use tokio::runtime::Handle;
 
 use crate::dialect::plan;
-use crate::planner::{Planner, VIEWS};
+use crate::planner::Planner;
 use crate::scan::{Bounds, Reading};
+use crate::views::ViewTable;
 use crate::{Catalog, QueryError, Redecoded, Snapshot, types};
 
 pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -49,17 +48,8 @@ pub struct Answer {
     pub schema: SchemaRef,
     /// Its rows.
     pub batches: Vec<RecordBatch>,
-}
-
-/// Which rows of a view to read.
-#[derive(Debug, Default)]
-pub struct ViewRead {
-    /// Columns, and the values that they must equal.
-    pub filters: Vec<(String, String)>,
-    /// Columns to sort by, and whether each is ascending.
-    pub order: Vec<(String, bool)>,
-    /// The most rows.
-    pub limit: Option<usize>,
+    /// Where the next page begins, if it is one of several.
+    pub cursor: Option<String>,
 }
 
 /// See the module's documentation.
@@ -70,12 +60,9 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The name of each view, and the query that it equals.
-    pub const VIEWS: [(&str, &str); 1] = [(activity::NAME, activity::SQL)];
-
     /// An engine that runs its queries on `runtime`.
     pub fn new(catalog: Arc<Catalog>, runtime: Handle) -> Result<Self, QueryError> {
-        Ok(Self { planner: Arc::new(Planner::new(&catalog.keep)?), catalog, runtime })
+        Ok(Self { planner: Arc::new(Planner::new(&catalog)?), catalog, runtime })
     }
 
     /// The catalog that it reads.
@@ -88,22 +75,6 @@ impl Engine {
         let engine = self.clone();
         self.limited(async move {
             engine.answer(plan(&engine.planner.context, &sql).await?, commitment).await
-        })
-    }
-
-    /// Reads a view.
-    pub fn view(
-        self: &Arc<Self>,
-        name: String,
-        read: ViewRead,
-        commitment: Commitment,
-    ) -> Running<Answer> {
-        let engine = self.clone();
-        self.limited(async move {
-            if Self::VIEWS.iter().all(|(known, _)| *known != name) {
-                return Err(QueryError::NoSuchView(name));
-            }
-            engine.answer(read.plan(&engine.planner.context, &name).await?, commitment).await
         })
     }
 
@@ -148,7 +119,7 @@ impl Engine {
             .find_map(|rows| rows.column(0).as_primitive::<UInt64Type>().iter().next()?))
     }
 
-    fn limited(
+    pub(crate) fn limited(
         &self,
         work: impl Future<Output = Result<Answer, QueryError>> + Send + 'static,
     ) -> Running<Answer> {
@@ -159,7 +130,7 @@ impl Engine {
         .boxed()
     }
 
-    fn spawn<T: Send + 'static>(
+    pub(crate) fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T, QueryError>> + Send + 'static,
     ) -> Running<T> {
@@ -176,50 +147,27 @@ impl Engine {
         plan: LogicalPlan,
         commitment: Commitment,
     ) -> Result<Answer, QueryError> {
-        let mut bounds = Vec::new();
-        if reads_view(&plan)? {
-            let filled = tokio::time::timeout(TIME_LIMIT / 2, self.catalog.view_filled());
-            filled.await.map_err(|_| QueryError::Filling)?;
-            bounds.push(Bounds::of(Table::Blocks, &[]));
-        }
-        let snapshot = Arc::new(self.catalog.snapshot(commitment));
+        let views = views_read(&plan)?;
+        let snapshot = Arc::new(self.filled(&views, commitment).await);
+        views.iter().try_for_each(|name| snapshot.view(name).map(drop))?;
+        let bounds = Vec::from_iter(views.first().map(|_| Bounds::of(Table::Blocks, &[])));
         let (slot, first) = (snapshot.extent.last(), snapshot.extent.first());
         let budget = Some(Budget { time: TIME_LIMIT, memory: MEMORY_LIMIT });
         let reading = Arc::new(Reading { snapshot, budget, bounds: bounds.into() });
         let (schema, batches) = collect(&self.planner, plan, &reading).await?;
-        Ok(Answer { slot, first, gaps: reading.gaps(), schema, batches })
+        Ok(Answer { slot, first, gaps: reading.gaps(), schema, batches, cursor: None })
     }
 }
 
-impl ViewRead {
-    async fn plan(
-        &self,
-        context: &SessionContext,
-        name: &str,
-    ) -> Result<LogicalPlan, DataFusionError> {
-        let mut frame = context.table(TableReference::partial(VIEWS, name)).await?;
-        for (column, value) in &self.filters {
-            frame = frame.filter(ident(column).eq(lit(value)))?;
+fn views_read(plan: &LogicalPlan) -> Result<Vec<String>, DataFusionError> {
+    let mut names = Vec::new();
+    plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node {
+            names.extend(ViewTable::of(scan).map(|view| view.name.clone()));
         }
-        if !self.order.is_empty() {
-            let order =
-                self.order.iter().map(|(column, ascending)| ident(column).sort(*ascending, false));
-            frame = frame.sort(order.collect())?;
-        }
-        Ok(frame
-            .limit(0, self.limit.map(|limit| limit.min(RESULT_ROWS + 1)))?
-            .into_unoptimized_plan())
-    }
-}
-
-fn reads_view(plan: &LogicalPlan) -> Result<bool, DataFusionError> {
-    let walk = plan.apply_with_subqueries(|node| match node {
-        LogicalPlan::TableScan(scan) if scan.table_name.schema() == Some(VIEWS) => {
-            Ok(TreeNodeRecursion::Stop)
-        }
-        _ => Ok(TreeNodeRecursion::Continue),
+        Ok(TreeNodeRecursion::Continue)
     })?;
-    Ok(walk == TreeNodeRecursion::Stop)
+    Ok(names)
 }
 
 /// Runs a plan to its end. With a budget, the result is limited too.

@@ -22,14 +22,24 @@ pub enum QueryError {
     OutOfMemory,
     #[error("the query took more than {} seconds", TIME_LIMIT.as_secs())]
     TimedOut,
-    #[error("the view is still being filled from history")]
+    #[error("the view is still being filled from history: see GET /views")]
     Filling,
+    #[error("the view has no answer: {0}")]
+    ViewFailed(String),
+    #[error("history has no trades of it")]
+    NoTrades,
     #[error("cannot read history")]
     Store(#[source] DataFusionError),
     #[error(transparent)]
     Damaged(#[from] Damaged),
     #[error("the query engine failed on this query")]
     Crashed,
+}
+
+impl From<arrow::error::ArrowError> for QueryError {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        DataFusionError::from(error).into()
+    }
 }
 
 impl From<DataFusionError> for QueryError {

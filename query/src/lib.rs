@@ -20,10 +20,13 @@ mod pushdown;
 mod redecode;
 mod scan;
 mod types;
+mod view_reads;
+pub mod views;
 mod wide_sum;
 
-pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored, ViewChange};
+pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored};
+pub use datafusion::common::DataFusionError as PlanError;
 pub use directory::Directory;
-pub use engine::{Answer, Engine, Running, ViewRead};
+pub use engine::{Answer, Engine, Running};
 pub use error::QueryError;
 pub use redecode::Redecoded;

@@ -12,6 +12,7 @@ use datafusion::catalog::{
 };
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::datasource::empty::EmptyTable;
 use datafusion::datasource::{MemTable, ViewTable, provider_as_source};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
@@ -21,16 +22,15 @@ use datafusion::execution::{
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use slotflow_chain::Keep;
 use slotflow_chain::tables::Table;
-use slotflow_operators::activity;
 use slotflow_sinks::Contents;
 
 use crate::derived::{self, DIRECTORY};
 use crate::engine::MEMORY_LIMIT;
 use crate::pushdown::push_down;
 use crate::scan::{Reading, TableAt, add_hints};
-use crate::{Directory, dialect, few_groups};
+use crate::views::{self, Listing};
+use crate::{Catalog, Directory, dialect, few_groups};
 
 const CATALOG: &str = "slotflow";
 const TABLES: &str = "public";
@@ -58,37 +58,45 @@ pub(crate) struct Planner {
     tasks: Arc<TaskContext>,
 }
 
-impl Planner {
-    pub(crate) fn new(keep: &Keep) -> Result<Self> {
-        let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-        let environment = RuntimeEnvBuilder::new()
-            .with_memory_limit(MEMORY_LIMIT, 1.0)
-            .with_disk_manager_builder(no_spilling);
-        let config = SessionConfig::new()
-            .with_default_catalog_and_schema(CATALOG, TABLES)
-            .with_create_default_catalog_and_schema(false)
-            .with_information_schema(true);
-        let builder = SessionStateBuilder::new()
-            .with_config(config)
-            .with_runtime_env(environment.build_arc()?);
-        let mut state = builder.with_default_features().build();
-        dialect::install(&mut state)?;
+/// Our dialect, over no tables yet.
+fn session(views: Arc<dyn SchemaProvider>) -> Result<(SessionState, Arc<MemorySchemaProvider>)> {
+    let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+    let environment = RuntimeEnvBuilder::new()
+        .with_memory_limit(MEMORY_LIMIT, 1.0)
+        .with_disk_manager_builder(no_spilling);
+    let config = SessionConfig::new()
+        .with_default_catalog_and_schema(CATALOG, TABLES)
+        .with_create_default_catalog_and_schema(false)
+        .with_information_schema(true);
+    let builder =
+        SessionStateBuilder::new().with_config(config).with_runtime_env(environment.build_arc()?);
+    let mut state = builder.with_default_features().build();
+    dialect::install(&mut state)?;
 
-        let (tables, views) = (Arc::new(MemorySchemaProvider::new()), MemorySchemaProvider::new());
+    let (catalog, tables) = (MemoryCatalogProvider::new(), Arc::new(MemorySchemaProvider::new()));
+    catalog.register_schema(TABLES, tables.clone())?;
+    catalog.register_schema(VIEWS, views)?;
+    state.catalog_list().register_catalog(CATALOG.into(), Arc::new(catalog));
+    Ok((state, tables))
+}
+
+/// A session for planning views, whose tables have the types that a block's rows are built in.
+pub(crate) fn plain_session() -> Result<SessionContext> {
+    let (state, tables) = session(Arc::new(MemorySchemaProvider::new()))?;
+    for table in Table::ALL {
+        tables.register_table(table.name().into(), Arc::new(EmptyTable::new(table.schema())))?;
+    }
+    Ok(SessionContext::new_with_state(state))
+}
+
+impl Planner {
+    pub(crate) fn new(catalog: &Arc<Catalog>) -> Result<Self> {
+        let (state, tables) = session(Arc::new(Listing(catalog.clone())))?;
         for table in Table::ALL {
             tables.register_table(table.name().into(), Arc::new(TableAt::unbound(table)))?;
         }
-        views.register_table(
-            activity::NAME.into(),
-            in_memory(RecordBatch::new_empty(activity::schema()))?,
-        )?;
-        let catalog = MemoryCatalogProvider::new();
-        catalog.register_schema(TABLES, tables.clone())?;
-        catalog.register_schema(VIEWS, Arc::new(views))?;
-        state.catalog_list().register_catalog(CATALOG.into(), Arc::new(catalog));
-
         tables.register_table(DIRECTORY.into(), in_memory(Directory::default().rows())?)?;
-        for (name, sql) in derived::all(keep) {
+        for (name, sql) in derived::all(&catalog.keep) {
             let plan = futures::executor::block_on(state.create_logical_plan(&sql))?;
             tables.register_table(name.into(), Arc::new(ViewTable::new(plan, None)))?;
         }
@@ -175,10 +183,8 @@ fn bind(plan: LogicalPlan, reading: &Arc<Reading>) -> Result<LogicalPlan> {
         let LogicalPlan::TableScan(scan) = &mut node else { return Ok(Transformed::no(node)) };
         if let Some(table) = TableAt::of(scan) {
             scan.source = provider_as_source(Arc::new(table.bound_to(reading)));
-        } else if scan.table_name.schema() == Some(VIEWS) {
-            scan.source = provider_as_source(in_memory(activity::to_batch(
-                reading.snapshot.activity.iter(),
-            ))?);
+        } else if let Some(view) = views::ViewTable::of(scan) {
+            views::ViewTable::bind(view.clone(), scan, &reading.snapshot)?;
         } else if scan.table_name.table() == DIRECTORY {
             scan.source = provider_as_source(in_memory(reading.snapshot.directory.rows())?);
         }

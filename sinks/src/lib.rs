@@ -3,7 +3,6 @@
 //! A block goes to the journal at once and to the store in a later batch. Nothing here knows of
 //! forks, sources or SQL.
 
-pub mod checkpoint;
 pub mod clickhouse;
 mod durable;
 pub mod journal;
@@ -12,6 +11,7 @@ mod rewrite;
 mod sink;
 mod space;
 mod store;
+pub mod views;
 
 pub use durable::{DiskError, read_json, write_json};
 pub use rewrite::{Next, Rewrite};

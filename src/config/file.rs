@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer};
 use slotflow_chain::{Address, base58};
 use slotflow_sources::rpc::Start;
 
-use super::store::Store;
+use super::store::{Size, Store};
 
 /// A value, in which each `${NAME}` is read from the environment. That happens after the YAML is
 /// parsed, so a secret can hold any character, and a comment can hold any name.
@@ -31,6 +31,8 @@ pub(super) struct File {
     pub(super) store: Option<StoreChoice>,
     pub(super) idls: Option<Paths>,
     pub(super) tokens: Option<BTreeMap<String, Setting<Account>>>,
+    pub(super) views: Option<BTreeMap<String, Setting<String>>>,
+    pub(super) view_memory: Option<Setting<Size>>,
     pub(super) admin_key: Option<Setting<String>>,
     pub(super) rate_limit: Option<Setting<Flag>>,
 }

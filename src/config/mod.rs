@@ -10,7 +10,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
+use slotflow_chain::Keep;
 use slotflow_chain::{Filter, base58};
+use slotflow_dataflow::views::ViewSetup;
+use slotflow_query::views::built_in;
 use slotflow_sources::files;
 use slotflow_sources::geyser::GeyserSource;
 use slotflow_sources::ingest::Source;
@@ -21,6 +24,7 @@ pub use self::store::StoreConfig;
 
 /// Providers allow fewer. The list is stored with every block in the journal and with every commit.
 const MOST_ACCOUNTS: usize = 1000;
+const VIEW_MEMORY: usize = 512_000_000;
 
 /// What the command line adds to the file or changes in it.
 #[derive(Default)]
@@ -46,6 +50,7 @@ pub struct Config {
     pub idls: Vec<PathBuf>,
     /// Symbols, by mint.
     pub tokens: BTreeMap<String, String>,
+    pub views: ViewSetup,
     pub admin_key: Option<String>,
     pub rate_limit: bool,
 }
@@ -107,20 +112,55 @@ impl Config {
         for path in &idls {
             path.metadata().with_context(|| format!("idls: cannot read {}", path.display()))?;
         }
+        let (keep, given) = (keep.unwrap_or_default(), file.views.unwrap_or_default());
+        ensure!(
+            store.is_some() || given.is_empty(),
+            "`views` need a store, to keep their groups beside"
+        );
+        let memory = value(file.view_memory).map_or(VIEW_MEMORY, |size| size.0 as usize);
+        let views = ViewSetup { fixed: views(given, &keep, folder)?, memory };
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Ok(Self {
             port: overrides.port.or(value(file.port)).unwrap_or(3000),
             bind: overrides.bind.or(value(file.bind)),
             workers: value(file.workers).map_or(cores, NonZeroUsize::from).get(),
             sources,
-            filter: Arc::new(Filter { keep: keep.unwrap_or_default(), ..taken }),
+            filter: Arc::new(Filter { keep, ..taken }),
             store,
             idls,
             tokens: tokens(file.tokens.unwrap_or_default()).context("tokens")?,
+            views,
             admin_key,
             rate_limit: flag(file.rate_limit).unwrap_or(true),
         })
     }
+}
+
+/// The built-in views with the config's own, each of which is SQL, a `.sql` file or `false`.
+fn views(
+    given: BTreeMap<String, file::Setting<String>>,
+    keep: &Keep,
+    folder: &Path,
+) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut views = built_in(keep);
+    for (name, file::Setting(text)) in given {
+        if ["false", "off", "none"].contains(&&*text.to_lowercase()) {
+            views.remove(&name);
+        } else if text.to_lowercase().ends_with(".sql")
+            && !text.to_lowercase().starts_with("select ")
+        {
+            let path = locate(folder, Path::new(&text));
+            let bytes = std::fs::read(&path)
+                .with_context(|| format!("views.{name}: cannot read {}", path.display()))?;
+            views.insert(
+                name,
+                encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").trim().into(),
+            );
+        } else {
+            views.insert(name, text.trim().into());
+        }
+    }
+    Ok(views)
 }
 
 fn source(entry: file::Source, folder: &Path) -> anyhow::Result<Source> {

@@ -174,7 +174,7 @@ impl FromStr for Age {
     }
 }
 
-struct Size(u64);
+pub(super) struct Size(pub(super) u64);
 
 impl FromStr for Size {
     type Err = &'static str;

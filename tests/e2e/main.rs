@@ -3,6 +3,7 @@
 //! These are one test binary because each would otherwise link everything. `tests/run` starts the
 //! services that they need. "Promise N" refers to the list in `docs/architecture.md`.
 
+mod candles;
 mod commands;
 mod config;
 mod crash;
@@ -33,3 +34,4 @@ mod swaps;
 mod tokens;
 mod transfers;
 mod upkeep;
+mod views;

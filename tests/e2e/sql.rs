@@ -137,7 +137,7 @@ async fn bad_queries_are_refused_with_the_cause() {
 async fn the_view_can_be_listed_filtered_sorted_and_joined() {
     let (_folder, _geyser, server) = loaded().await;
     let mut expected = reference::program_activity(&blocks(1, 2, 10));
-    let listed = server.get("/views").await["views"][0].take();
+    let listed = server.listed("program_activity").await;
     assert_eq!(listed["name"], "program_activity");
     assert_eq!(
         server.rows(&format!("{} ORDER BY 1", listed["sql"].as_str().unwrap())).await,

@@ -1,23 +1,59 @@
-//! The routes that change things, which need the admin key: `POST /admin/redecode`.
+//! The routes that change things, which need the admin key: `POST /admin/redecode`, and `PUT` and
+//! `DELETE /views/NAME`.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
+use slotflow_dataflow::views::ControlError;
 use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
-use super::Failure;
+use super::reads::{LARGEST_SQL, describe, sql_text};
+use super::{Failure, body};
 use crate::Services;
 
 pub(super) fn routes(services: Arc<Services>) -> BoxedFilter<(Response,)> {
-    let route = warp::path!("admin" / "redecode").and(warp::post());
-    let route = route.and(warp::header::headers_cloned()).and(warp::query());
-    route
-        .map(move |headers, parameters| redecode(&services, &headers, parameters).into_response())
-        .boxed()
+    let asked = warp::any().map(move || services.clone()).and(warp::header::headers_cloned());
+    let redecode =
+        warp::path!("admin" / "redecode").and(warp::post()).and(asked.clone()).and(warp::query());
+    let redecode = redecode.map(|services: Arc<_>, headers, parameters| {
+        self::redecode(&services, &headers, parameters)
+    });
+    let sql = warp::put().and(body(LARGEST_SQL)).map(Some).or(warp::delete().map(|| None)).unify();
+    let view = warp::path!("views" / String).and(asked).and(sql).then(set_view);
+    redecode.or(view).unify().map(Reply::into_response).boxed()
+}
+
+async fn set_view(
+    name: String,
+    services: Arc<Services>,
+    headers: HeaderMap,
+    body: Option<Result<Vec<u8>, Failure>>,
+) -> Result<Response, Failure> {
+    admit(&services, &headers)?;
+    let sql = body.map(|body| sql_text(&body?)).transpose()?;
+    let Some((views, engine)) = services.views.as_ref().zip(services.engine.as_ref()) else {
+        return Err(Failure::new(StatusCode::NOT_FOUND, "this server has `store: none`"));
+    };
+    let was_there = views.set(name.clone(), sql).await.map_err(|error| match error {
+        ControlError::Query(error) => error.into(),
+        ControlError::Refused(_) => Failure::bad_request(error.to_string()),
+        ControlError::Needed(_) | ControlError::Fixed(_) => {
+            Failure::new(StatusCode::CONFLICT, error.to_string())
+        }
+        _ => {
+            tracing::warn!("{}", slotflow_chain::describe(&error));
+            Failure::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
+        }
+    })?;
+    let view = engine.catalog().views().get(&name).map(|view| describe(view));
+    let view =
+        warp::reply::json(&view.unwrap_or(serde_json::json!({"name": name, "status": "dropped"})));
+    Ok(warp::reply::with_status(view, if was_there { StatusCode::OK } else { StatusCode::CREATED })
+        .into_response())
 }
 
 pub(super) fn is_admin(services: &Services, headers: &HeaderMap) -> bool {

@@ -13,7 +13,7 @@ use arrow::json::{Encoder, EncoderFactory, EncoderOptions};
 use http::HeaderValue;
 use http::header::CONTENT_TYPE;
 use serde_json::json;
-use slotflow_query::Answer;
+use slotflow_query::{Answer, QueryError};
 use warp::reply::Response;
 
 const CSV: &str = "text/csv";
@@ -52,6 +52,9 @@ impl Format {
             ] {
                 headers.insert(name, value.to_string().try_into().expect("digits and brackets"));
             }
+            if let Some(cursor) = &answer.cursor {
+                headers.insert("slotflow-cursor", cursor.try_into().expect("letters and digits"));
+            }
         }
         Ok(response)
     }
@@ -60,15 +63,28 @@ impl Format {
 fn to_json(answer: &Answer) -> Result<Vec<u8>, ArrowError> {
     let mut body = Vec::new();
     let (slot, first, gaps) = (json!(answer.slot), json!(answer.first), json!(answer.gaps));
-    write!(body, r#"{{"slot":{slot},"first":{first},"gaps":{gaps},"rows":"#)?;
+    write!(body, r#"{{"slot":{slot},"first":{first},"gaps":{gaps},"#)?;
+    if let Some(cursor) = &answer.cursor {
+        write!(body, r#""cursor":"{cursor}","#)?;
+    }
+    body.extend_from_slice(br#""rows":"#);
+    let mut body = write_rows(body, &answer.batches)?;
+    body.push(b'}');
+    Ok(body)
+}
+
+/// Adds a JSON list of the rows to `body`.
+pub(crate) fn write_rows(body: Vec<u8>, batches: &[RecordBatch]) -> Result<Vec<u8>, ArrowError> {
     let builder = arrow::json::WriterBuilder::new().with_explicit_nulls(true);
     let mut writer =
         builder.with_encoder_factory(Arc::new(SafeNumbers)).build::<_, JsonArray>(body);
-    answer.batches.iter().try_for_each(|batch| writer.write(batch))?;
+    batches.iter().try_for_each(|batch| writer.write(batch))?;
     writer.finish()?;
-    let mut body = writer.into_inner();
-    body.push(b'}');
-    Ok(body)
+    Ok(writer.into_inner())
+}
+
+pub(super) fn rows_as_json(batches: &[RecordBatch]) -> Result<Vec<serde_json::Value>, QueryError> {
+    serde_json::from_slice(&write_rows(Vec::new(), batches)?).map_err(|_| QueryError::Crashed)
 }
 
 fn to_arrow(answer: &Answer) -> Result<Vec<u8>, ArrowError> {

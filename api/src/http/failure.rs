@@ -25,10 +25,11 @@ impl From<QueryError> for Failure {
     fn from(error: QueryError) -> Self {
         let status = match error {
             QueryError::Invalid(_) | QueryError::Overflow => StatusCode::BAD_REQUEST,
-            QueryError::NoSuchView(_) => StatusCode::NOT_FOUND,
-            QueryError::TooLarge | QueryError::OutOfMemory | QueryError::TimedOut => {
-                StatusCode::UNPROCESSABLE_ENTITY
-            }
+            QueryError::NoSuchView(_) | QueryError::NoTrades => StatusCode::NOT_FOUND,
+            QueryError::ViewFailed(_)
+            | QueryError::TooLarge
+            | QueryError::OutOfMemory
+            | QueryError::TimedOut => StatusCode::UNPROCESSABLE_ENTITY,
             QueryError::Filling | QueryError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
             QueryError::Crashed | QueryError::Damaged(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };

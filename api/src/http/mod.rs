@@ -1,6 +1,7 @@
 //! The HTTP routes.
 
 mod admin;
+mod candles;
 mod encode;
 mod failure;
 mod limit;
@@ -17,6 +18,7 @@ use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
+pub(crate) use self::encode::write_rows;
 use self::failure::Failure;
 use crate::Services;
 use crate::websocket::rpc::{LARGEST_REQUEST, Session};
@@ -42,7 +44,7 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
             .or(admin::routes(services.clone()))
             .unify()
             .boxed();
-        hint = "there are GET /status, GET /health, POST /sql, GET /views, GET /metrics, and a WebSocket on any path";
+        hint = "there are GET /status, GET /health, POST /sql, GET /views, GET /candles, GET /metrics, and a WebSocket on any path";
     }
     let unknown = warp::any().map(move || {
         Failure::new(StatusCode::NOT_FOUND, format!("no such route: {hint}")).into_response()

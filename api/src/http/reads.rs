@@ -1,4 +1,4 @@
-//! `POST /sql`, `GET /views` and `GET /views/NAME`.
+//! `POST /sql`, `GET /views` and `GET /views/NAME`, and what all reads share.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 use serde_json::json;
 use slotflow_chain::Commitment;
-use slotflow_query::{Answer, Engine, QueryError, ViewRead};
+use slotflow_query::views::{Published, Status, ViewRead};
+use slotflow_query::{Answer, Engine, QueryError};
 use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
@@ -17,19 +18,19 @@ use warp::{Filter, Reply};
 use super::admin::is_admin;
 use super::encode::Format;
 use super::limit::Running;
-use super::{Failure, body};
+use super::{Failure, body, candles};
 use crate::Services;
 
-const LARGEST_SQL: usize = 1 << 20;
+pub(super) const LARGEST_SQL: usize = 1 << 20;
 const SMALL_ANSWER: usize = 256 << 10;
 
 /// What every read has.
-struct Read {
+pub(super) struct Read {
     services: Arc<Services>,
     running: Arc<Running>,
     peer: SocketAddr,
     headers: HeaderMap,
-    parameters: Vec<(String, String)>,
+    pub(super) parameters: Vec<(String, String)>,
 }
 
 pub(super) fn routes(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
@@ -46,8 +47,13 @@ pub(super) fn routes(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
     let sql =
         warp::path!("sql").and(warp::post()).and(read.clone()).and(body(LARGEST_SQL)).then(sql);
     let views = warp::path!("views").and(warp::get()).and(read.clone()).map(views);
-    let view = warp::path!("views" / String).and(warp::get()).and(read).then(view);
-    sql.or(views).unify().or(view).unify().map(Reply::into_response).boxed()
+    let view = warp::path!("views" / String).and(warp::get()).and(read.clone()).then(view);
+    let get = warp::get().and(read);
+    let candles = warp::path!("candles").and(get.clone()).then(candles::candles);
+    let chart = warp::path!("chart-data").and(get.clone()).then(candles::chart_data);
+    let token = warp::path!("tokens" / String).and(get).then(candles::token);
+    let markets = candles.or(chart).unify().or(token).unify().boxed();
+    sql.or(views).unify().or(view).unify().or(markets).unify().map(Reply::into_response).boxed()
 }
 
 async fn sql(mut read: Read, body: Result<Vec<u8>, Failure>) -> Result<Response, Failure> {
@@ -57,17 +63,43 @@ async fn sql(mut read: Read, body: Result<Vec<u8>, Failure>) -> Result<Response,
             "unknown parameter {name:?}: there is only `commitment`"
         )));
     }
-    let (sql, _, is_garbled) = encoding_rs::UTF_8.decode(&body);
+    read.answer(read.engine()?.sql(sql_text(&body)?, commitment)).await
+}
+
+pub(super) fn sql_text(body: &[u8]) -> Result<String, Failure> {
+    let (sql, _, is_garbled) = encoding_rs::UTF_8.decode(body);
     if is_garbled {
-        return Err(Failure::bad_request("the SQL is not UTF-8"));
+        Err(Failure::bad_request("the SQL is not UTF-8"))
+    } else {
+        Ok(sql.into_owned())
     }
-    read.answer(read.engine()?.sql(sql.into_owned(), commitment)).await
 }
 
 fn views(read: Read) -> Result<Response, Failure> {
-    let views = read.services.engine.iter().flat_map(|_| Engine::VIEWS);
-    let views: Vec<_> = views.map(|(name, sql)| json!({"name": name, "sql": sql})).collect();
+    let views =
+        read.services.engine.as_ref().map(|engine| engine.catalog().views()).unwrap_or_default();
+    let views: Vec<_> = views.values().map(|view| describe(view)).collect();
     Ok(warp::reply::json(&json!({"views": views})).into_response())
+}
+
+/// A view's entry in the list, as of `processed`.
+pub(super) fn describe(published: &Published) -> serde_json::Value {
+    let (Published { view, memory, .. }, totals) = (published, published.totals(usize::MAX));
+    let (status, error, lag, progress) = match &published.status {
+        &Status::Filling { slots_done, slots_left } => (
+            "filling",
+            None,
+            Some(slots_left),
+            slots_done as f64 / (slots_done + slots_left).max(1) as f64,
+        ),
+        Status::Live => (totals.error().map_or("live", |_| "error"), totals.error(), Some(0), 1.0),
+        Status::Stopped(why) => ("stopped", Some(why.clone()), None, 0.0),
+    };
+    let columns: Vec<_> = view.schema.fields().iter().map(|field| field.name()).collect();
+    json!({
+        "name": view.name, "sql": view.sql, "columns": columns, "status": status, "error": error,
+        "progress": progress, "rows": totals.rows, "memory": memory, "lag": lag,
+    })
 }
 
 async fn view(name: String, mut read: Read) -> Result<Response, Failure> {
@@ -80,6 +112,10 @@ async fn view(name: String, mut read: Read) -> Result<Response, Failure> {
                         .parse()
                         .map_err(|_| Failure::bad_request("limit must be a whole number"))?,
                 )
+            }
+            "cursor" => {
+                let why = "cursor must be one that an earlier page gave";
+                rows.cursor = Some(hex::decode(value).map_err(|_| Failure::bad_request(why))?);
             }
             "order" => {
                 rows.order.extend(value.split(',').map(|column| match column.strip_prefix('-') {
@@ -94,25 +130,30 @@ async fn view(name: String, mut read: Read) -> Result<Response, Failure> {
 }
 
 impl Read {
-    fn engine(&self) -> Result<&Arc<Engine>, Failure> {
+    pub(super) fn engine(&self) -> Result<&Arc<Engine>, Failure> {
         let why = "this server has `store: none`, so it builds no tables or views";
         self.services.engine.as_ref().ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, why))
     }
 
     /// Takes the `commitment` parameter.
-    fn commitment(&mut self) -> Result<Commitment, Failure> {
+    pub(super) fn commitment(&mut self) -> Result<Commitment, Failure> {
         let given = self.parameters.extract_if(.., |(name, _)| name == "commitment").last();
         let Some((_, level)) = given else { return Ok(Commitment::default()) };
         Commitment::deserialize(StrDeserializer::<Error>::new(&level))
             .map_err(|error| Failure::bad_request(format!("commitment: {error}")))
     }
 
-    async fn answer(
+    /// Counts as one of its client's running queries, for as long as the result is held.
+    pub(super) fn admit(&self) -> Result<impl Sized, Failure> {
+        let is_limited = self.services.rate_limit && !is_admin(&self.services, &self.headers);
+        is_limited.then(|| self.running.admit(self.peer.ip())).transpose()
+    }
+
+    pub(super) async fn answer(
         &self,
         query: impl Future<Output = Result<Answer, QueryError>>,
     ) -> Result<Response, Failure> {
-        let is_limited = self.services.rate_limit && !is_admin(&self.services, &self.headers);
-        let _turn = is_limited.then(|| self.running.admit(self.peer.ip())).transpose()?;
+        let _turn = self.admit()?;
         let answer = query.await?;
         let format =
             Format::for_accept(self.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok()));

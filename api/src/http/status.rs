@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use slotflow_chain::{Heads, Slot};
 use slotflow_dataflow::history::{Progress, Redecoding};
 use slotflow_query::StoreStatus;
+use slotflow_query::views::Views;
 use slotflow_sources::{Backfill, SourceState, SourceStatus};
 use warp::filters::BoxedFilter;
 use warp::reply::Response;
@@ -39,6 +40,7 @@ struct Report {
     filter: Arc<slotflow_chain::Filter>,
     idls: Value,
     redecode: Option<Progress>,
+    views: Arc<Views>,
 }
 
 impl Report {
@@ -54,6 +56,7 @@ impl Report {
             filter: services.filter.clone(),
             idls: services.idls.borrow().clone(),
             redecode: services.redecoding.as_ref().and_then(Redecoding::progress),
+            views: catalog.map(|catalog| catalog.views()).unwrap_or_default(),
         }
     }
 
@@ -148,6 +151,9 @@ impl Report {
         let unused =
             self.idls.as_array().into_iter().flatten().filter(|idl| idl["error"].is_string());
         problems.extend(unused.map(|idl| format!("the IDL {} cannot be used", idl["file"])));
+        let views = self.views.values().map(|view| super::reads::describe(view));
+        let failed = views.filter(|view| view["error"].is_string());
+        problems.extend(failed.map(|view| format!("the view {} has no answer", view["name"])));
 
         let is_fed = !self.sources.iter().any(|source| is_down(&source))
             || self.sources.iter().any(|source| source.state == SourceState::Streaming);

@@ -8,6 +8,7 @@ mod outbox;
 mod replay;
 mod replays;
 pub(crate) mod rpc;
+mod views;
 
 use std::io::Cursor;
 use std::sync::Arc;
@@ -72,7 +73,7 @@ pub(crate) async fn run(upgrade: OnUpgrade, services: Arc<Services>, stop: Cance
     let mut messages = WebSocketStream::from_raw_socket(socket, Role::Server, Some(config)).await;
 
     let connection = live.connect(outbox.clone()).await;
-    let mut session = Session::default();
+    let mut session = Session::new(services.engine.clone());
     let mut replays = Replays::new(Client {
         services,
         connection,
@@ -92,9 +93,10 @@ pub(crate) async fn run(upgrade: OnUpgrade, services: Arc<Services>, stop: Cance
             match message {
                 Ok(request @ (Message::Text(_) | Message::Binary(_))) => {
                     let (effects, reply) = session.handle(&request.into_data());
-                    replays.stop(&effects.changes).await;
+                    replays.stop(effects.ended()).await;
                     live.request(connection, effects.changes, reply.map(payload)).await;
                     effects.replays.into_iter().for_each(|request| replays.start(request));
+                    effects.views.into_iter().for_each(|(id, request)| replays.follow(id, request));
                 }
                 Ok(_) => {}
                 Err(Error::Capacity(_)) => {

@@ -5,8 +5,7 @@ use serde_json::Value;
 use slotflow_chain::{Commitment, Slot};
 use slotflow_operators::live::Span;
 
-/// A larger number is in milliseconds or finer: in seconds it would be past the year 2286.
-const LATEST_SECOND: i64 = 10_000_000_000;
+use crate::time::seconds;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
@@ -45,16 +44,4 @@ impl StreamOptions {
     pub(super) fn has_start(&self) -> bool {
         self.from_slot.is_some() || self.from_time.is_some() || self.after.is_some()
     }
-}
-
-fn seconds(time: &Value) -> Option<i64> {
-    let seconds = match time {
-        Value::String(text) => {
-            let nanoseconds =
-                arrow::compute::kernels::cast_utils::string_to_timestamp_nanos(text).ok()?;
-            (nanoseconds as f64 / 1e9).ceil()
-        }
-        number => number.as_f64()?.ceil(),
-    };
-    Some(seconds as i64).filter(|seconds| (0..LATEST_SECOND).contains(seconds))
 }

@@ -1,10 +1,10 @@
-//! The replays of one connection, from their requests to their ends.
+//! The replays and the view subscriptions of one connection, from their requests to their ends.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use slotflow_chain::{Commitment, describe};
-use slotflow_dataflow::live::{Change, Subscription};
+use slotflow_dataflow::live::Subscription;
 use slotflow_operators::live::{Query, Span};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -43,6 +43,18 @@ impl Replays {
         self.tasks.insert(id, AbortOnDropHandle::new(task));
     }
 
+    pub(super) fn follow(&mut self, id: u64, request: super::views::Request) {
+        let (client, report) = (self.client.clone(), self.report.clone());
+        let Some(engine) = client.services.engine.clone() else { return };
+        let task = tokio::spawn(async move {
+            // The reply to its call goes through the live graph, and must come first.
+            client.services.live.flush(client.connection).await;
+            let served = request.serve(id, engine, client.outbox.clone()).await;
+            _ = report.send((id, served.map(|()| Outcome::Over).map_err(Failure::from)));
+        });
+        self.tasks.insert(id, AbortOnDropHandle::new(task));
+    }
+
     /// The next subscription to end by itself, with the reason if it failed.
     pub(super) async fn next_end(&mut self) -> (u64, Option<String>) {
         loop {
@@ -52,19 +64,17 @@ impl Replays {
                 Ok(Outcome::Joined) => {}
                 Ok(Outcome::Over) => return (id, None),
                 Err(failure) => {
-                    tracing::warn!("a replay failed: {}", describe(&failure));
+                    tracing::warn!("a subscription failed: {}", describe(&failure));
                     return (id, Some(failure.to_string()));
                 }
             }
         }
     }
 
-    /// Stops the replays that `changes` end. They then neither send nor join the live feed.
-    pub(super) async fn stop(&mut self, changes: &[Change]) {
-        for change in changes {
-            if let Change::Unsubscribe(Subscription { id, .. }) = change
-                && let Some(task) = self.tasks.remove(id)
-            {
+    /// Stops those that have a task. They then neither send nor join the live feed.
+    pub(super) async fn stop(&mut self, ids: Vec<u64>) {
+        for id in ids {
+            if let Some(task) = self.tasks.remove(&id) {
                 task.abort();
                 _ = task.await;
             }

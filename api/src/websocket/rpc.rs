@@ -8,9 +8,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use slotflow_dataflow::live::{Change, Subscription};
 use slotflow_operators::live::{Feed, Query, QueryError};
+use slotflow_query::Engine;
 
 use super::options::StreamOptions;
 use super::replays::Request;
+use super::views;
 
 /// A notification up to its subscription's id.
 pub(super) fn notification_head(feed: Feed) -> &'static str {
@@ -48,6 +50,18 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, 
 pub(super) struct Effects {
     pub(super) changes: Vec<Change>,
     pub(super) replays: Vec<Request>,
+    pub(super) views: Vec<(u64, views::Request)>,
+    ended_views: Vec<u64>,
+}
+
+impl Effects {
+    /// The subscriptions that it ends.
+    pub(super) fn ended(&self) -> Vec<u64> {
+        let id = |change: &Change| {
+            if let Change::Unsubscribe(ended) = change { Some(ended.id) } else { None }
+        };
+        self.changes.iter().filter_map(id).chain(self.ended_views.iter().copied()).collect()
+    }
 }
 
 struct Refusal {
@@ -85,12 +99,18 @@ impl Refusal {
 /// A connection's subscriptions.
 #[derive(Default)]
 pub(crate) struct Session {
-    subscriptions: HashMap<u64, Feed>,
+    /// That of a view has no feed.
+    subscriptions: HashMap<u64, Option<Feed>>,
+    engine: Option<Arc<Engine>>,
     /// Plain HTTP has nowhere to send notifications.
     is_http: bool,
 }
 
 impl Session {
+    pub(super) fn new(engine: Option<Arc<Engine>>) -> Self {
+        Self { engine, ..Self::default() }
+    }
+
     /// The reply to a request that came by plain HTTP.
     pub(crate) fn reply_over_http(request: &[u8]) -> Option<String> {
         Self { is_http: true, ..Self::default() }.handle(request).1
@@ -119,8 +139,8 @@ impl Session {
 
     /// A last notification for each subscription: an error, or for spray the null that ends a feed.
     pub(super) fn last_words(&self, is_error: bool, reason: &str) -> Vec<String> {
-        let words = |(&id, &feed): (&u64, &Feed)| {
-            last_notification(id, feed, (is_error || feed != Feed::Spray).then_some(reason))
+        let words = |(&id, &feed): (&u64, &Option<Feed>)| {
+            last_notification(id, feed, (is_error || feed != Some(Feed::Spray)).then_some(reason))
         };
         self.subscriptions.iter().map(words).collect()
     }
@@ -134,7 +154,7 @@ impl Session {
     pub(super) fn unsubscribe_all(&mut self) -> Vec<Change> {
         self.subscriptions
             .drain()
-            .map(|(id, feed)| Change::Unsubscribe(Subscription { id, feed }))
+            .filter_map(|(id, feed)| Some(Change::Unsubscribe(Subscription { id, feed: feed? })))
             .collect()
     }
 
@@ -148,6 +168,7 @@ impl Session {
         let (id, params) = (id?, params.map_or("[]", RawValue::get));
         let result = match method.as_str() {
             "spraySubscribe" | "sprayUnsubscribe" | "streamSubscribe" | "streamUnsubscribe"
+            | "viewSubscribe" | "viewUnsubscribe"
                 if self.is_http =>
             {
                 Err(Refusal::new(-32603, "Internal error"))
@@ -156,6 +177,8 @@ impl Session {
             "streamSubscribe" => self.subscribe_stream(params, effects),
             "sprayUnsubscribe" => Ok(self.unsubscribe(params, true, effects).is_some().into()),
             "streamUnsubscribe" => Ok(self.unsubscribe(params, false, effects).is_some().into()),
+            "viewSubscribe" => self.subscribe_view(params, effects),
+            "viewUnsubscribe" => Ok(self.unsubscribe_view(params, effects).is_some().into()),
             _ => Err(Refusal::new(-32601, "Method not found")),
         };
         Some(match result {
@@ -185,7 +208,17 @@ impl Session {
         Ok(subscription.id.into())
     }
 
-    fn add(&mut self, feed: Feed, query: &RawValue) -> Result<(Subscription, Arc<Query>), Refusal> {
+    fn subscribe_view(&mut self, params: &str, effects: &mut Effects) -> Result<Value, Refusal> {
+        let why = "this server has `store: none`, so it builds no tables or views";
+        let engine = self.engine.as_ref().ok_or_else(|| Refusal::invalid_params(why))?;
+        let request = views::Request::new(params, engine).map_err(Refusal::invalid_params)?;
+        let id = self.new_id()?;
+        self.subscriptions.insert(id, None);
+        effects.views.push((id, request));
+        Ok(id.into())
+    }
+
+    fn new_id(&self) -> Result<u64, Refusal> {
         if self.subscriptions.len() >= MOST_SUBSCRIPTIONS {
             return Err(Refusal::over_limit(
                 -32006,
@@ -193,32 +226,45 @@ impl Session {
                 MOST_SUBSCRIPTIONS,
             ));
         }
+        // Below 2^53, so that JavaScript keeps every digit.
+        let mut ids = std::iter::repeat_with(|| rand::random::<u64>() >> 11);
+        Ok(ids.find(|id| !self.subscriptions.contains_key(id)).expect("the supply is endless"))
+    }
+
+    fn add(&mut self, feed: Feed, query: &RawValue) -> Result<(Subscription, Arc<Query>), Refusal> {
+        let id = self.new_id()?;
         let query = Query::from_json(query.get()).map_err(|error| match error {
             QueryError::Shape(_) => Refusal::invalid_params(error),
             QueryError::TooManyRequests(_) | QueryError::TooManyConditions => {
                 Refusal::new(-32602, &format!("invalid query: {error}"))
             }
         })?;
-        // Below 2^53, so that JavaScript keeps every digit.
-        let mut ids = std::iter::repeat_with(|| rand::random::<u64>() >> 11);
-        let id =
-            ids.find(|id| !self.subscriptions.contains_key(id)).expect("the supply is endless");
-        self.subscriptions.insert(id, feed);
+        self.subscriptions.insert(id, Some(feed));
         Ok((Subscription { id, feed }, Arc::new(query)))
     }
 
     fn unsubscribe(&mut self, params: &str, is_spray: bool, effects: &mut Effects) -> Option<()> {
         let [id]: [u64; 1] = serde_json::from_str(params).ok()?;
-        let &feed =
-            self.subscriptions.get(&id).filter(|&&feed| (feed == Feed::Spray) == is_spray)?;
+        let feed =
+            self.subscriptions.get(&id)?.filter(|&feed| (feed == Feed::Spray) == is_spray)?;
         effects.changes.push(Change::Unsubscribe(Subscription { id, feed }));
+        self.subscriptions.remove(&id).map(drop)
+    }
+
+    fn unsubscribe_view(&mut self, params: &str, effects: &mut Effects) -> Option<()> {
+        let [id]: [u64; 1] = serde_json::from_str(params).ok()?;
+        self.subscriptions.get(&id).filter(|feed| feed.is_none())?;
+        effects.ended_views.push(id);
         self.subscriptions.remove(&id).map(drop)
     }
 }
 
-fn last_notification(id: u64, feed: Feed, error: Option<&str>) -> String {
-    let key = if error.is_some() { "error" } else { "result" };
-    format!(r#"{}{id},"{key}":{}{NOTIFICATION_TAIL}"#, notification_head(feed), json!(error))
+fn last_notification(id: u64, feed: Option<Feed>, error: Option<&str>) -> String {
+    let (head, key) = (
+        feed.map_or(views::NOTIFICATION_HEAD, notification_head),
+        error.map_or("result", |_| "error"),
+    );
+    format!(r#"{head}{id},"{key}":{}{NOTIFICATION_TAIL}"#, json!(error))
 }
 
 fn spray_params(params: &str) -> Result<&RawValue, Refusal> {

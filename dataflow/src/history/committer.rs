@@ -2,19 +2,19 @@
 //! Between batches it has the store compact itself, apply retention and take what is decoded again.
 
 use std::collections::HashSet;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slotflow_chain::describe;
 use slotflow_query::{Engine, Unstored};
-use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError, checkpoint};
+use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
-use super::graph::Work;
 use super::outputs::Outputs;
-use super::{HistoryError, Job, Redecoding, Tally};
+use super::{HistoryError, Redecoding};
 use crate::AbortOnPanic;
+use crate::views::{Order, ViewControl};
 
 /// A batch is committed when its blocks take this much of the journal.
 pub(super) const BATCH_BYTES: usize = 64 << 20;
@@ -32,30 +32,15 @@ pub(super) struct Committer {
     pub(super) retention: Retention,
     pub(super) outputs: Outputs,
     pub(super) redecoding: Redecoding,
+    pub(super) views: ViewControl,
     /// Cancelled when no more blocks will come.
     pub(super) drained: CancellationToken,
 }
 
 impl Committer {
-    /// Gives the view what history held at the start, and then commits until nothing is left.
-    pub(super) async fn run(
-        mut self,
-        saved: Option<Tally>,
-        recovered: Vec<Arc<Unstored>>,
-        jobs: mpsc::Sender<Job>,
-    ) -> Result<(), HistoryError> {
+    /// Commits until nothing is left.
+    pub(super) async fn run(mut self) -> Result<(), HistoryError> {
         let _abort = AbortOnPanic;
-        let mut tally = match saved {
-            Some(tally) => tally,
-            None => self.scan().await?,
-        };
-        for block in recovered {
-            if !tally.has(&block.entry) {
-                tally.add(&block.entry, &*block_in_place(|| block.rows())?);
-            }
-        }
-        _ = jobs.send(Some((Work::Fill(tally.counts()), None)));
-
         let (mut retry, mut upkeep) = (POLL, Upkeep { next: Instant::now(), error: None });
         let mut rewrite: Option<Rewrite> = None;
         loop {
@@ -65,7 +50,7 @@ impl Committer {
                 return Ok(());
             }
             let drained = self.drained.clone();
-            let result = patiently(drained.clone(), self.commit(&blocks, &mut tally)).await?;
+            let result = patiently(drained.clone(), self.commit(&blocks)).await?;
             let mut is_busy = !blocks.is_empty();
             if result.is_ok() && !rewrite.as_ref().is_some_and(Rewrite::holds_files) {
                 drained.run_until_cancelled(self.maintain(&mut upkeep)).await;
@@ -73,7 +58,8 @@ impl Committer {
             if result.is_ok() && is_asked {
                 rewrite = self.redecoding.begin(&self.store);
             } else if result.is_ok() && !is_busy {
-                let step = self.redecoding.step(&mut rewrite, &mut self.store, &self.engine);
+                let step =
+                    self.redecoding.step(&mut rewrite, &mut self.store, &self.engine, &self.views);
                 is_busy = drained.run_until_cancelled(step).await == Some(true);
             }
             let error = result.as_ref().err().map(|error| describe(error));
@@ -93,27 +79,6 @@ impl Committer {
             if !is_busy || result.is_err() {
                 drained.run_until_cancelled(tokio::time::sleep(pause)).await;
             }
-        }
-    }
-
-    async fn scan(&mut self) -> Result<Tally, HistoryError> {
-        loop {
-            let error = match patiently(
-                self.drained.clone(),
-                Tally::scan(&self.engine, self.store.committed()),
-            )
-            .await?
-            {
-                Ok(tally) => return Ok(tally),
-                Err(error) => format!(
-                    "cannot fill the view, so blocks wait in the journal: {}",
-                    describe(&error)
-                ),
-            };
-            tracing::warn!("{error}");
-            self.engine.catalog().stored(self.store.committed(), Some(error))?;
-            let pause = self.drained.run_until_cancelled(tokio::time::sleep(QUIET));
-            pause.await.ok_or(HistoryError::GaveUp)?;
         }
     }
 
@@ -142,20 +107,18 @@ impl Committer {
         blocks
     }
 
-    async fn commit(
-        &mut self,
-        blocks: &[Arc<Unstored>],
-        tally: &mut Tally,
-    ) -> Result<(), StoreError> {
+    async fn commit(&mut self, blocks: &[Arc<Unstored>]) -> Result<(), StoreError> {
         if blocks.is_empty() {
             return Ok(());
         }
         let batch = block_in_place(|| {
             let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows_to_store()?)));
-            let batch = Batch::new(rows.collect::<Result<_, DiskError>>()?);
-            batch.blocks().iter().for_each(|(entry, rows)| tally.add(entry, rows));
-            checkpoint::save(&self.disk.folder, tally).map(|()| batch)
+            rows.collect::<Result<_, DiskError>>().map(Batch::new)
         })?;
+        // After a crash a view reads the last blocks again, which retention must not have deleted.
+        if self.retention != Retention::default() {
+            self.views.ask(Order::Flush).await;
+        }
         block_in_place(|| self.outputs.write(&batch)).map_err(StoreError::Sink)?;
         self.store.commit(&batch).await
     }

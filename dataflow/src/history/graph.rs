@@ -1,34 +1,23 @@
-//! The table graph.
-//!
-//! Each block has one worker, which builds its rows and reduces them to a partial aggregate. That
-//! is added to a commitment's collection when the block reaches the commitment, and subtracted if
-//! the block is undone. Only partial aggregates are exchanged between workers.
+//! The table graph. Each block has one worker, which builds its rows.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 
 use arrow::array::Array;
-use differential_dataflow::AsCollection;
-use differential_dataflow::operators::CountTotal;
-use slotflow_chain::tables::Table;
-use slotflow_chain::{Block, ChainEvent, Commitment, Slot};
-use slotflow_operators::activity::{self, Counts};
+use slotflow_chain::tables::{BlockRows, Table};
+use slotflow_chain::{Block, ChainEvent};
 use slotflow_operators::rows::RowBuilder;
-use slotflow_query::ViewChange;
+use slotflow_query::Catalog;
 use timely::communication::WorkerGuards;
-use timely::dataflow::channels::pact::Pipeline;
-use timely::dataflow::operators::generic::Operator;
+use timely::dataflow::operators::{Inspect, Probe};
 use timely::dataflow::{InputHandleVec, ProbeHandle};
 use timely::worker::Worker;
 
 use super::publisher::Publisher;
 use crate::AbortOnPanic;
 
-/// The graph's time. It advances with each block event, so an undo is a later retraction.
+/// The graph's time. It advances with each block event.
 pub(super) type Epoch = u64;
-
-type Partial = Vec<(String, Counts)>;
 
 /// The input of one epoch.
 #[derive(Clone)]
@@ -36,8 +25,6 @@ pub(super) enum Work {
     Chain(ChainEvent),
     /// In place of its `Finalize`, for a block that history has no room for.
     Lose(Arc<Block>),
-    /// The counts of the history that was there at the start.
-    Fill(Partial),
 }
 
 /// A worker's share of some epochs, and the epoch that follows them.
@@ -71,7 +58,6 @@ impl Graph {
             let owner = match &work {
                 Work::Chain(event) => event.block().map_or(0, |block| block.slot()),
                 Work::Lose(block) => block.slot(),
-                Work::Fill(_) => 0,
             };
             shares[(owner % self.queues.len() as u64) as usize].push((epoch, work));
         }
@@ -97,31 +83,14 @@ fn run(worker: &mut Worker, queue: &Receiver<Assignment>, publisher: &Arc<Publis
     let _abort = AbortOnPanic;
     let (mut input, probe) = (InputHandleVec::<Epoch, (Epoch, Work)>::new(), ProbeHandle::new());
     worker.dataflow_named("Tables", |scope| {
-        let (mut blocks, publisher) = (Blocks::new(publisher.clone()), publisher.clone());
-        input
-            .to_stream(scope)
-            .unary(Pipeline, "BuildRows", |_, _| {
-                move |input, output| {
-                    input.for_each(|time, works| {
-                        let mut updates = Vec::new();
-                        works
-                            .drain(..)
-                            .for_each(|(epoch, work)| blocks.take(epoch, work, &mut updates));
-                        output.session(&time).give_container(&mut updates);
-                    });
-                }
-            })
-            .container::<Vec<_>>()
-            .as_collection()
-            .count_total()
-            .inspect(move |(((commitment, program), counts), epoch, diff)| {
-                let (commitment, program, counts) = (*commitment, String::clone(program), *counts);
-                publisher.view_changed(
-                    *epoch,
-                    ViewChange { commitment, program, counts, enters: *diff > 0 },
-                );
-            })
-            .probe_with(&probe);
+        let (mut builder, publisher) = (RowBuilder::default(), publisher.clone());
+        let build = move |(epoch, work): &(Epoch, Work)| {
+            if let Work::Chain(ChainEvent::Apply(block) | ChainEvent::Backfill(block)) = work {
+                publisher
+                    .rows_built(*epoch, build_rows(&mut builder, block, &publisher.catalog).into());
+            }
+        };
+        input.to_stream(scope).inspect(build).probe_with(&probe);
     });
 
     loop {
@@ -139,73 +108,14 @@ fn run(worker: &mut Worker, queue: &Receiver<Assignment>, publisher: &Arc<Publis
     }
 }
 
-/// The `BuildRows` operator.
-struct Blocks {
-    builder: RowBuilder,
-    /// For each of this worker's applied blocks, its partial aggregate and its commitment.
-    applied: HashMap<Slot, (Partial, Commitment)>,
-    publisher: Arc<Publisher>,
-}
-
-type Update = ((Commitment, String), Epoch, Counts);
-
-impl Blocks {
-    fn new(publisher: Arc<Publisher>) -> Self {
-        Self { builder: RowBuilder::default(), applied: HashMap::new(), publisher }
-    }
-
-    fn take(&mut self, epoch: Epoch, work: Work, updates: &mut Vec<Update>) {
-        let mut add = |partial: &Partial, commitments: &[Commitment], sign: i64| {
-            for (program, (instructions, transactions, failed)) in partial {
-                let counts = (sign * instructions, sign * transactions, sign * failed);
-                updates.extend(
-                    commitments.iter().map(|&level| ((level, program.clone()), epoch, counts)),
-                );
-            }
-        };
-        const APPLIED: &str = "the sequencer applies a block before anything else";
-        match work {
-            Work::Fill(partial) => add(&partial, &Commitment::ALL, 1),
-            Work::Chain(ChainEvent::Backfill(block)) => {
-                add(&self.build(epoch, &block), &Commitment::ALL, 1)
-            }
-            Work::Chain(ChainEvent::Apply(block)) => {
-                let partial = self.build(epoch, &block);
-                add(&partial, &[Commitment::Processed], 1);
-                self.applied.insert(block.slot(), (partial, Commitment::Processed));
-            }
-            Work::Chain(ChainEvent::Confirm(block)) => {
-                let (partial, level) = self.applied.get_mut(&block.slot()).expect(APPLIED);
-                *level = Commitment::Confirmed;
-                add(partial, &[Commitment::Confirmed], 1);
-            }
-            Work::Chain(ChainEvent::Finalize(block)) => {
-                let (partial, _) = self.applied.remove(&block.slot()).expect(APPLIED);
-                add(&partial, &[Commitment::Finalized], 1);
-            }
-            Work::Chain(ChainEvent::Undo(block)) | Work::Lose(block) => {
-                let (partial, level) = self.applied.remove(&block.slot()).expect(APPLIED);
-                add(&partial, &Commitment::ALL[..=level as usize], -1);
-            }
-            Work::Chain(
-                ChainEvent::Seen { .. } | ChainEvent::Closed { .. } | ChainEvent::Wanted { .. },
-            ) => {}
-        }
-    }
-
-    fn build(&mut self, epoch: Epoch, block: &Block) -> Partial {
-        let catalog = &self.publisher.catalog;
-        let rows = self.builder.build(block, &catalog.decoders.current());
-        catalog.directory.notice(&rows);
-        let names = &rows[Table::Instructions]["name"];
-        metrics::counter!("slotflow_instructions_total").increment(names.len() as u64);
-        metrics::counter!("slotflow_undecoded_instructions_total")
-            .increment(names.null_count() as u64);
-        let causes = &rows[Table::Transactions]["malformed"];
-        let malformed = causes.len() - causes.null_count();
-        metrics::counter!("slotflow_malformed_transactions_total").increment(malformed as u64);
-        let partial = activity::count(&rows[Table::Instructions]);
-        self.publisher.rows_built(epoch, rows.into());
-        partial
-    }
+fn build_rows(builder: &mut RowBuilder, block: &Block, catalog: &Catalog) -> BlockRows {
+    let rows = builder.build(block, &catalog.decoders.current());
+    catalog.directory.notice(&rows);
+    let names = &rows[Table::Instructions]["name"];
+    metrics::counter!("slotflow_instructions_total").increment(names.len() as u64);
+    metrics::counter!("slotflow_undecoded_instructions_total").increment(names.null_count() as u64);
+    let causes = &rows[Table::Transactions]["malformed"];
+    let malformed = causes.len() - causes.null_count();
+    metrics::counter!("slotflow_malformed_transactions_total").increment(malformed as u64);
+    rows
 }

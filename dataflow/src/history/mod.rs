@@ -1,7 +1,7 @@
 //! The path of whole blocks: through the journal and the table graph to the catalog and the store.
 //!
 //! ```text
-//! events ─▶ recorder ─▶ table graph ─▶ publisher ─▶ catalog ─▶ committer ─▶ store
+//! events ─▶ recorder ─▶ table graph ─▶ publisher ─▶ views ─▶ catalog ─▶ committer ─▶ store
 //!           (journal)   (N workers)
 //! ```
 //!
@@ -15,7 +15,6 @@ mod outputs;
 mod publisher;
 mod recorder;
 mod redecoding;
-mod tally;
 
 use std::ops::RangeInclusive;
 use std::sync::{Arc, mpsc};
@@ -33,7 +32,7 @@ use self::graph::Work;
 use self::outputs::Outputs;
 use self::recorder::Recorder;
 pub use self::redecoding::{Progress, Redecoding, Stage};
-pub use self::tally::Tally;
+use crate::views::{Order, ViewControl};
 
 /// The most bytes of blocks between the sequencer and the catalog. At the limit, sources wait.
 const BYTES_IN_FLIGHT: usize = 48 << 20;
@@ -77,8 +76,7 @@ pub struct Setup {
     pub redecoding: Redecoding,
     pub disk: Disk,
     pub retention: Retention,
-    /// Without it, the view is filled by a scan.
-    pub tally: Option<Tally>,
+    pub views: (ViewControl, std::thread::JoinHandle<()>),
     pub engine: Arc<Engine>,
     pub workers: usize,
     /// Is set while the journal takes no blocks, or the store is far behind it.
@@ -97,7 +95,7 @@ impl History {
             redecoding,
             disk,
             retention,
-            tally,
+            views: (views, keeper),
             engine,
             workers,
             must_wait,
@@ -112,15 +110,18 @@ impl History {
             retention,
             outputs: Outputs::new(sinks),
             redecoding,
+            views: views.clone(),
             drained: drained.clone(),
         };
-        let committer = committer.run(tally, catalog.unstored(), jobs.clone());
+        let committer = committer.run();
         let mut recorder = Recorder { journal, disk, catalog: catalog.clone(), must_wait, lost };
         let run = async move {
             let (sender, mut recorded) = tokio::sync::oneshot::channel();
             tokio::task::spawn_blocking(move || {
                 let _drained = drained.drop_guard();
-                let result = recorder.run(&queue, workers);
+                let result = recorder.run(&queue, workers, views.orders.clone());
+                _ = views.orders.send(Order::Stop);
+                _ = keeper.join();
                 _ = sender.send((recorder, result));
             });
             tokio::spawn(committer).await.expect("a panic aborts the process")?;

@@ -1,24 +1,24 @@
-//! Gathers what the workers make of each epoch, and hands whole epochs to the catalog in order.
+//! Gathers what the workers make of each epoch, and hands whole epochs to the views in order.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use slotflow_chain::ChainEvent;
 use slotflow_chain::tables::BlockRows;
-use slotflow_query::{Catalog, Change, ViewChange};
+use slotflow_query::{Catalog, Change};
 use slotflow_sinks::journal::Entry;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::graph::{Epoch, Work};
+use crate::views::Order;
 
 /// One epoch on its way through the graph.
 pub(super) struct Step {
     work: Work,
     entry: Option<Entry>,
     rows: Option<Arc<BlockRows>>,
-    view_changes: Vec<ViewChange>,
-    _in_flight: Option<OwnedSemaphorePermit>,
+    in_flight: Option<OwnedSemaphorePermit>,
 }
 
 impl Step {
@@ -27,13 +27,12 @@ impl Step {
         entry: Option<Entry>,
         in_flight: Option<OwnedSemaphorePermit>,
     ) -> Self {
-        Self { work, entry, rows: None, view_changes: Vec::new(), _in_flight: in_flight }
+        Self { work, entry, rows: None, in_flight }
     }
 
-    fn finish(self) -> (Change, Vec<ViewChange>) {
+    fn finish(self) -> (Change, Option<OwnedSemaphorePermit>) {
         let change = match (self.work, self.entry, self.rows) {
             (Work::Lose(_), ..) => Change::Lose,
-            (Work::Fill(_), ..) => Change::ViewFilled,
             (Work::Chain(ChainEvent::Apply(block)), _, Some(rows)) => {
                 Change::Apply(block.header.clone(), rows)
             }
@@ -45,7 +44,7 @@ impl Step {
             }
             _ => unreachable!("a complete epoch has its rows and its journal entry"),
         };
-        (change, self.view_changes)
+        (change, self.in_flight)
     }
 }
 
@@ -59,12 +58,13 @@ struct State {
 pub(super) struct Publisher {
     state: Mutex<State>,
     pub(super) catalog: Arc<Catalog>,
+    views: mpsc::Sender<Order>,
 }
 
 impl Publisher {
-    pub(super) fn new(catalog: Arc<Catalog>, workers: usize) -> Self {
+    pub(super) fn new(catalog: Arc<Catalog>, workers: usize, views: mpsc::Sender<Order>) -> Self {
         let state = State { steps: BTreeMap::new(), next_epoch: 0, frontiers: vec![0; workers] };
-        Self { state: Mutex::new(state), catalog }
+        Self { state: Mutex::new(state), catalog, views }
     }
 
     /// Gives a step the next epoch, and returns its input for the graph.
@@ -77,11 +77,9 @@ impl Publisher {
     }
 
     pub(super) fn rows_built(&self, epoch: Epoch, rows: Arc<BlockRows>) {
-        self.with_step(epoch, |step| step.rows = Some(rows));
-    }
-
-    pub(super) fn view_changed(&self, epoch: Epoch, change: ViewChange) {
-        self.with_step(epoch, |step| step.view_changes.push(change));
+        let mut state = self.state.lock();
+        state.steps.get_mut(&epoch).expect("an epoch is published only when complete").rows =
+            Some(rows);
     }
 
     /// Notes a worker's progress, and publishes the epochs that every worker has finished.
@@ -92,17 +90,7 @@ impl Publisher {
         let steps: Vec<_> =
             state.steps.extract_if(complete, |_, _| true).map(|(_, step)| step.finish()).collect();
         if !steps.is_empty() {
-            self.catalog.apply(steps);
+            _ = self.views.send(Order::Steps(steps));
         }
-    }
-
-    fn with_step(&self, epoch: Epoch, update: impl FnOnce(&mut Step)) {
-        update(
-            self.state
-                .lock()
-                .steps
-                .get_mut(&epoch)
-                .expect("an epoch is published only when complete"),
-        );
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use slotflow_chain::{ChainEvent, Slot, describe};
@@ -21,6 +21,7 @@ use super::graph::{Graph, Work};
 use super::publisher::{Publisher, Step};
 use super::{BYTES_IN_FLIGHT, EVENT_BYTES, HistoryError, Job};
 use crate::AbortOnPanic;
+use crate::views::Order;
 
 /// The most events that share one flush of the journal.
 const GROUP: usize = 48;
@@ -46,10 +47,15 @@ struct Waiting {
 }
 
 impl Recorder {
-    /// Runs until the input ends and the catalog has all of it.
-    pub(super) fn run(&mut self, jobs: &Receiver<Job>, workers: usize) -> Result<(), HistoryError> {
+    /// Runs until the input ends and the views have been sent all of it.
+    pub(super) fn run(
+        &mut self,
+        jobs: &Receiver<Job>,
+        workers: usize,
+        views: Sender<Order>,
+    ) -> Result<(), HistoryError> {
         let _abort = AbortOnPanic;
-        let publisher = Arc::new(Publisher::new(self.catalog.clone(), workers));
+        let publisher = Arc::new(Publisher::new(self.catalog.clone(), workers, views));
         let graph = Graph::start(workers, publisher.clone()).map_err(HistoryError::Start)?;
         let submit = |steps: Vec<Step>| {
             graph.submit(steps.into_iter().map(|step| publisher.expect(step)).collect())

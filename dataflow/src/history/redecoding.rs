@@ -10,6 +10,8 @@ use slotflow_chain::{Slot, describe};
 use slotflow_query::{Engine, QueryError};
 use slotflow_sinks::{Next, Rewrite, Store, StoreError};
 
+use crate::views::{Order, ViewControl};
+
 /// Where the latest request stands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -98,6 +100,7 @@ impl Redecoding {
         rewrite: &mut Option<Rewrite>,
         store: &mut Store,
         engine: &Engine,
+        views: &ViewControl,
     ) -> bool {
         let Some(running) = rewrite else { return false };
         let update =
@@ -122,6 +125,7 @@ impl Redecoding {
             outcome => outcome.err().map(|error| describe(&error)),
         };
         error.iter().for_each(|error| tracing::warn!("cannot decode history again: {error}"));
+        views.ask(Order::Redecoded).await;
         update(&mut |progress| {
             progress.state = if error.is_some() { Stage::Failed } else { Stage::Done };
             progress.error = error.take();

@@ -7,8 +7,9 @@ use std::path::Path;
 
 use super::manifest::MANIFEST;
 use super::{Manifest, ParquetError, tidy};
+use crate::Committed;
 use crate::durable::{self, At, DiskError};
-use crate::{Committed, checkpoint};
+use crate::views::DEFINITIONS;
 
 /// Makes `to` a store that holds all that the one in `from` has committed, and returns that.
 ///
@@ -31,9 +32,7 @@ pub fn backup(from: &Path, to: &Path) -> Result<Committed, ParquetError> {
     // A store that was restored numbers its new files as the ones that it lost.
     let intact = earlier.files().filter(|file| file.copy_checked(std::io::sink()).is_ok());
     let mut present: HashSet<_> = intact.map(|file| (file.path.clone(), file.crc32)).collect();
-    let mut views;
     loop {
-        views = fs::read(from.join(checkpoint::FILE)).ok();
         let copied = manifest.files().try_for_each(|file| {
             if !present.contains(&(file.path.clone(), file.crc32)) {
                 let (path, draft) = (to.join(&file.path), durable::draft_of(&to.join(&file.path)));
@@ -45,15 +44,15 @@ pub fn backup(from: &Path, to: &Path) -> Result<Committed, ParquetError> {
             }
             Ok::<_, DiskError>(())
         });
-        // Compaction or retention may have taken a file away, and the views must be of this commit.
+        // Compaction or retention may have taken a file away.
         let latest = read()?;
         match copied {
             _ if latest.commits != manifest.commits => manifest = latest,
             copied => break copied?,
         }
     }
-    if let Some(views) = views {
-        durable::replace(&to.join(checkpoint::FILE), |file| file.write_all(&views))?;
+    if let Ok(views) = fs::read(from.join(DEFINITIONS)) {
+        durable::replace(&to.join(DEFINITIONS), |file| file.write_all(&views))?;
     }
     let manifest = write_manifest(to, manifest)?;
     tidy(to, &manifest)?;

@@ -10,6 +10,7 @@ mod services;
 mod stores;
 mod subscriber;
 mod tables;
+pub mod views;
 
 use std::io::Write;
 use std::time::{Duration, Instant};

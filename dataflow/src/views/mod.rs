@@ -1,0 +1,71 @@
+//! Keeps the views current, on one thread between the table graph and the catalog.
+//!
+//! Each block is worked out once, when it is applied, as a layer over the view's groups. The
+//! commitments are prefixes of one chain, so they share those layers. Finalized layers go to disk.
+//! Windows, top-ks, joins and aggregates of aggregates are differential dataflows, in which an undo
+//! is a retraction at a later epoch.
+
+mod control;
+mod gate;
+mod graph;
+mod keeper;
+mod maintained;
+mod partial;
+mod stage;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use slotflow_chain::Slot;
+use slotflow_query::views::View;
+use slotflow_query::{Change, QueryError};
+use slotflow_sinks::views::ShelfError;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+pub use self::control::{ControlError, ViewControl, ViewSetup};
+pub(crate) use self::keeper::Keeper;
+use self::partial::Partial;
+
+/// What the keeper is told.
+pub(crate) enum Order {
+    /// Steps of the chain, with their share of the bytes in flight.
+    Steps(Vec<(Change, Option<OwnedSemaphorePermit>)>),
+    /// These are all the views now.
+    Define(BTreeMap<String, Arc<View>>, oneshot::Sender<()>),
+    /// A view's share of some slots of history, as it asked under this ticket.
+    Filled {
+        ticket: u64,
+        slots: RangeInclusive<Slot>,
+        partial: Result<Partial, Fault>,
+    },
+    /// Put all that is finalized on disk.
+    Flush(oneshot::Sender<()>),
+    /// History has been decoded again.
+    Redecoded(oneshot::Sender<()>),
+    Stop,
+}
+
+/// Why a view cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error(transparent)]
+    Query(#[from] QueryError),
+    #[error("its groups cannot be read from disk, or written")]
+    Shelf(#[from] ShelfError),
+    #[error("it needs more than its {0} MB of memory: narrow it, or raise `view_memory`")]
+    Memory(usize),
+}
+
+impl From<arrow::error::ArrowError> for Fault {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        Self::Query(QueryError::Invalid(error.into()))
+    }
+}
+
+impl From<slotflow_query::PlanError> for Fault {
+    fn from(error: slotflow_query::PlanError) -> Self {
+        Self::Query(error.into())
+    }
+}

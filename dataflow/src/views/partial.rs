@@ -1,0 +1,52 @@
+//! What some blocks add to a view's leaves. It does not depend on what came before them.
+
+use arrow::array::AsArray;
+use arrow::datatypes::TimestampMillisecondType;
+use slotflow_chain::tables::{BlockRows, Table};
+use slotflow_operators::groups::{Bytes, State};
+use slotflow_query::views::{Failures, Part, Tables, View};
+
+use super::Fault;
+
+#[derive(Default)]
+pub(crate) struct Partial {
+    /// By the position of their leaf.
+    pub(super) groups: Vec<(usize, Vec<(Bytes, State)>)>,
+    /// The highest block time, in Unix milliseconds.
+    pub(super) time: Option<i64>,
+    pub(super) failures: Failures,
+}
+
+impl Partial {
+    pub(super) fn of_block(view: &View, rows: &BlockRows) -> Result<Self, Fault> {
+        let read =
+            view.reads.iter().map(|(&table, columns)| Ok((table, rows[table].project(columns)?)));
+        Self::new(view, &read.collect::<Result<_, Fault>>()?)
+    }
+
+    pub(super) fn new(view: &View, tables: &Tables) -> Result<Self, Fault> {
+        let times = tables[&Table::Blocks].column(1).as_primitive::<TimestampMillisecondType>();
+        let mut partial = Self { time: arrow::compute::max(times), ..Self::default() };
+        for (position, part) in view.parts.iter().enumerate() {
+            if let Part::Leaf { inputs, reducer, .. } = part {
+                let rows = view.rows_of_blocks(inputs, tables, &mut partial.failures)?;
+                partial.groups.push((position, reducer.reduce(&rows)?));
+            }
+        }
+        Ok(partial)
+    }
+
+    /// The groups that a view has before any block.
+    pub(super) fn first(view: &View) -> Self {
+        let total = |(position, part): (usize, &Part)| match part {
+            Part::Leaf { reducer, .. } if reducer.is_total() => {
+                Some((position, vec![(Bytes::default(), reducer.empty())]))
+            }
+            _ => None,
+        };
+        Self {
+            groups: view.parts.iter().enumerate().filter_map(total).collect(),
+            ..Self::default()
+        }
+    }
+}

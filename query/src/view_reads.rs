@@ -1,0 +1,157 @@
+//! The engine's work for views: compiling them, reading history for them, and reading them.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use itertools::Itertools;
+use slotflow_chain::rows::conform;
+use slotflow_chain::tables::Table;
+use slotflow_chain::{Commitment, Slot};
+
+use crate::scan::external;
+use crate::views::{
+    CANDLE_VIEWS, CandleRead, Condition, Defined, Followed, Follower, Status, Tables, View,
+    ViewRead, define,
+};
+use crate::{Answer, Engine, QueryError, Running, Snapshot};
+
+/// A view has little to fill after a crash, so a read waits this long for it.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+impl Snapshot {
+    fn answer(&self, rows: RecordBatch, cursor: Option<String>) -> Answer {
+        let (slot, first, gaps) = (self.extent.last(), self.extent.first(), self.extent.gaps());
+        Answer { slot, first, gaps, schema: rows.schema(), batches: vec![rows], cursor }
+    }
+}
+
+impl Engine {
+    /// Compiles a set of views, from their names and SQL.
+    pub fn define(&self, views: BTreeMap<String, String>) -> Running<Defined> {
+        let keep = self.catalog().keep.clone();
+        self.spawn(async move { Ok(define(views, keep).await) })
+    }
+
+    /// What `reduce` makes of the columns that a view reads, in the slots as they are finalized now.
+    pub fn read_tables<T: Send + 'static>(
+        &self,
+        view: Arc<View>,
+        slots: RangeInclusive<Slot>,
+        reduce: fn(&View, &Tables) -> T,
+    ) -> Running<T> {
+        let snapshot = self.catalog().snapshot(Commitment::Finalized);
+        self.spawn(async move {
+            let held = snapshot.held().filter(|block| slots.contains(&block.header().slot));
+            let held: Vec<_> = held.map(|block| block.rows()).try_collect().map_err(external)?;
+            let mut tables = Tables::new();
+            for (&table, columns) in &view.reads {
+                let schema = table.schema().project(columns)?.into();
+                let stored = snapshot.read_stored(table, slots.clone(), None, columns).await?;
+                let stored = stored.iter().map(|rows| conform(rows, &schema));
+                let all: Vec<_> = stored
+                    .chain(held.iter().map(|rows| rows[table].project(columns)))
+                    .try_collect()?;
+                tables.insert(table, concat_batches(&schema, &all)?);
+            }
+            Ok(reduce(&view, &tables))
+        })
+    }
+
+    /// A snapshot in which these views are not being filled, unless that takes too long.
+    pub(crate) async fn filled(
+        &self,
+        names: &[impl AsRef<str>],
+        commitment: Commitment,
+    ) -> Snapshot {
+        let (mut changed, deadline) =
+            (self.catalog().changed.subscribe(), tokio::time::Instant::now() + PATIENCE);
+        loop {
+            let snapshot = self.catalog().snapshot(commitment);
+            let mut views = names.iter().filter_map(|name| snapshot.views.get(name.as_ref()));
+            if !views.any(|view| matches!(view.status, Status::Filling { .. }))
+                || tokio::time::timeout_at(deadline, changed.changed()).await.is_err()
+                || tokio::time::Instant::now() >= deadline
+            {
+                return snapshot;
+            }
+        }
+    }
+
+    /// Reads a view.
+    pub fn view(
+        self: &Arc<Self>,
+        name: String,
+        read: ViewRead,
+        commitment: Commitment,
+    ) -> Running<Answer> {
+        let engine = self.clone();
+        self.limited(async move {
+            let snapshot = engine.filled(&[&name], commitment).await;
+            let (rows, cursor) = snapshot.view(&name)?.read(&read).await?;
+            Ok(snapshot.answer(rows, cursor.map(hex::encode)))
+        })
+    }
+
+    /// Reads candles.
+    pub fn candles(self: &Arc<Self>, read: CandleRead, commitment: Commitment) -> Running<Answer> {
+        let engine = self.clone();
+        self.limited(async move {
+            let snapshot = engine.filled(&CANDLE_VIEWS, commitment).await;
+            let (rows, next) = snapshot.candles(&read).await?;
+            Ok(snapshot.answer(rows, next.map(|time| time.to_string())))
+        })
+    }
+
+    /// The means to follow a view or a table, which must yet be given a place to begin.
+    pub fn follower(
+        &self,
+        name: &str,
+        filters: &[(String, String)],
+        commitment: Commitment,
+    ) -> Result<Follower, QueryError> {
+        let catalog = self.catalog();
+        let table =
+            Table::ALL.into_iter().find(|&table| table.name() == name && catalog.keep.has(table));
+        let (followed, feed, schema) = match (table, catalog.views().get(name)) {
+            (Some(table), _) => {
+                (Followed::Table(table), catalog.table_feed().clone(), table.schema())
+            }
+            (_, Some(it)) => {
+                (Followed::View(it.view.clone()), it.feed.clone(), it.view.schema.clone())
+            }
+            _ => return Err(QueryError::NoSuchView(name.into())),
+        };
+        let conditions =
+            filters.iter().map(|(key, text)| Condition::parse(&schema, key, text)).try_collect()?;
+        Ok(Follower { followed, feed, commitment, conditions, next: 0 })
+    }
+
+    /// Has a follower begin now, and gives the slot and the rows that it begins from. A table's are none.
+    pub fn snapshot_for(
+        &self,
+        mut follower: Follower,
+        filters: Vec<(String, String)>,
+    ) -> Running<(Follower, Option<Slot>, RecordBatch)> {
+        let snapshot = self.catalog().snapshot(follower.commitment);
+        self.spawn(async move {
+            let rows;
+            (follower.next, rows) = match &follower.followed {
+                Followed::Table(table) => {
+                    (snapshot.table_deltas, RecordBatch::new_empty(table.schema()))
+                }
+                Followed::View(view) => {
+                    let at = snapshot.view(&view.name)?;
+                    let published =
+                        snapshot.views.get(&view.name).filter(|it| it.feed.id == follower.feed.id);
+                    let deltas = published.ok_or(QueryError::Filling)?.deltas;
+                    (deltas, at.read(&ViewRead { filters, ..ViewRead::default() }).await?.0)
+                }
+            };
+            Ok((follower, snapshot.extent.last(), rows))
+        })
+    }
+}

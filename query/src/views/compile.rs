@@ -1,0 +1,453 @@
+//! Lowers an optimized plan to a view's parts, or refuses it by naming the construct.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::DataType;
+use datafusion::common::{DFSchema, NullEquality, Result, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::utils::{conjunction, split_conjunction};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, ExprSchemable, FetchType, Filter, Join, JoinType, LogicalPlan, Operator,
+    SkipType, SortExpr, TableScan,
+};
+use datafusion::physical_expr::expressions::{self, Column, lit};
+use datafusion::physical_plan::PhysicalExpr;
+use itertools::Itertools;
+use slotflow_chain::Keep;
+use slotflow_chain::tables::Table;
+use slotflow_operators::groups::{Codec, Form, Function, Kind, Reducer};
+
+use super::branch::{Original, Pairing};
+use super::cutoff::has_now;
+use super::steps::Step;
+use super::{Branch, Cutoff, Origin, Part, functions};
+
+/// A part's position takes seven bits of its keys.
+const MOST_PARTS: usize = 100;
+/// The rows of a top-k are one state, which is written again when any of them changes.
+const MOST_RANKED: usize = 10_000;
+
+pub(super) fn refuse<T>(construct: impl Display) -> Result<T> {
+    plan_err!("a view cannot have {construct}")
+}
+
+/// A union of branches, and the order that the query gives its rows.
+#[derive(Default)]
+pub(super) struct Relation {
+    pub(super) branches: Vec<Branch>,
+    pub(super) order: Vec<(usize, SortOptions)>,
+}
+
+pub(super) struct Compiler<'c> {
+    pub(super) state: &'c SessionState,
+    pub(super) keep: &'c Keep,
+    pub(super) parts: Vec<Part>,
+    pub(super) reads: BTreeMap<Table, Vec<usize>>,
+    pub(super) joins_tables: bool,
+}
+
+fn columns_of(schema: &DFSchema) -> Vec<Expr> {
+    schema.columns().into_iter().map(Expr::Column).collect()
+}
+
+fn types_of(exprs: &[Expr], schema: &DFSchema) -> Result<Vec<DataType>> {
+    exprs.iter().map(|expr| expr.get_type(schema)).collect()
+}
+
+fn column(position: usize) -> Arc<dyn PhysicalExpr> {
+    Arc::new(Column::new("", position))
+}
+
+impl Relation {
+    fn of(origin: Origin, copies: Vec<Option<Original>>, cutoff: Option<Cutoff>) -> Self {
+        let branches = vec![Branch { origin, steps: Vec::new(), copies, cutoff }];
+        Self { branches, order: Vec::new() }
+    }
+
+    fn is_of_blocks(&self) -> bool {
+        self.branches.iter().all(|branch| branch.part().is_none())
+    }
+
+    fn cutoff(&self) -> Result<Option<Cutoff>> {
+        let cutoffs = self.branches.iter().map(|branch| &branch.cutoff);
+        cutoffs.dedup().exactly_one().cloned().or_else(|_| refuse("a union of different windows"))
+    }
+
+    fn filter(mut self, condition: Arc<dyn PhysicalExpr>) -> Self {
+        self.branches.iter_mut().for_each(|it| it.steps.push(Step::Filter(condition.clone())));
+        self
+    }
+
+    fn project(mut self, columns: Vec<Arc<dyn PhysicalExpr>>) -> Self {
+        let picked = columns.iter().map(|it| it.downcast_ref().map(Column::index)).collect_vec();
+        for branch in &mut self.branches {
+            branch
+                .steps
+                .push(Step::Project { columns: columns.clone(), inputs: branch.copies.len() });
+            branch.copies = picked.iter().map(|from| branch.copies[(*from)?]).collect();
+        }
+        let moved = |&(from, order)| Some((picked.iter().position(|&it| it == Some(from))?, order));
+        self.order = self.order.iter().map_while(moved).collect();
+        self
+    }
+}
+
+impl Compiler<'_> {
+    /// The rows of a whole query, from parts whose groups can be kept.
+    pub(super) fn outputs(&mut self, plan: &LogicalPlan) -> Result<Relation> {
+        let Relation { branches, order } = self.relation(plan)?;
+        let mut kept = Vec::new();
+        for branch in branches {
+            match branch.part().and_then(|part| self.parts[part].reducer()) {
+                Some(_) => kept.push(branch),
+                None => kept.extend(self.keep_rows(branch, plan.schema())?.branches),
+            }
+        }
+        Ok(Relation { branches: kept, order })
+    }
+
+    fn relation(&mut self, plan: &LogicalPlan) -> Result<Relation> {
+        match plan {
+            LogicalPlan::TableScan(scan) => self.scan(scan),
+            LogicalPlan::SubqueryAlias(alias) => self.relation(&alias.input),
+            LogicalPlan::Projection(node) => {
+                let input = self.relation(&node.input)?;
+                self.project(input, &node.expr, node.input.schema())
+            }
+            LogicalPlan::Filter(filter) => self.filter(filter),
+            LogicalPlan::Join(join) => self.join(join),
+            LogicalPlan::Union(union) => {
+                let branches =
+                    union.inputs.iter().map(|input| self.relation(input).map(|it| it.branches));
+                Ok(Relation { branches: branches.flatten_ok().try_collect()?, order: Vec::new() })
+            }
+            LogicalPlan::Aggregate(node) => {
+                if node.group_expr.iter().any(|key| matches!(key, Expr::GroupingSet(_))) {
+                    return refuse("GROUPING SETS, ROLLUP or CUBE");
+                }
+                let (schema, mut inputs) = (node.input.schema(), node.group_expr.clone());
+                let calls =
+                    node.aggr_expr.iter().map(|call| functions::compile(call, schema, &mut inputs));
+                let (functions, input) = (calls.try_collect()?, self.relation(&node.input)?);
+                let key = Codec::ascending(types_of(&node.group_expr, schema)?)?;
+                self.reduce(input, &inputs, schema, Reducer { key, functions, form: Form::Single })
+            }
+            LogicalPlan::Sort(sort) => self.sorted(plan, 0, sort.fetch),
+            LogicalPlan::Limit(limit) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
+                (SkipType::Literal(skip), FetchType::Literal(Some(fetch))) => {
+                    self.sorted(&limit.input, skip, Some(skip.saturating_add(fetch)))
+                }
+                _ => refuse("OFFSET without a LIMIT that is a number"),
+            },
+            LogicalPlan::Window(_) => refuse(
+                "a window function, except for row_number() under a condition such as `rank <= 10`",
+            ),
+            LogicalPlan::EmptyRelation(_) | LogicalPlan::Values(_) => {
+                refuse("rows that are from no table")
+            }
+            LogicalPlan::Unnest(_) => refuse("unnest"),
+            LogicalPlan::RecursiveQuery(_) => refuse("a recursive query"),
+            other => refuse(other.display()),
+        }
+    }
+
+    fn scan(&mut self, scan: &TableScan) -> Result<Relation> {
+        let name = scan.table_name.table();
+        let Some(table) = Table::ALL.into_iter().find(|table| table.name() == name) else {
+            return refuse(format!("`{name}`, which is not a table of the chain"));
+        };
+        if !self.keep.has(table) {
+            return plan_err!("`{name}` is not kept: the config's `store` drops it");
+        }
+        let all = || (0..table.schema().fields().len()).collect();
+        let columns = scan.projection.as_ref().map_or_else(all, |columns| columns.to_vec());
+        let reads = self.reads.entry(table).or_insert(vec![0]);
+        *reads = reads.iter().chain(&columns).copied().sorted().dedup().collect();
+        let copies = scan.projected_schema.fields().iter().map(|field| match &field.name()[..] {
+            "slot" => Some(Original::Slot),
+            "signature" => Some(Original::Signature),
+            _ => None,
+        });
+        Ok(Relation::of(Origin::Table(table, columns), copies.collect(), None))
+    }
+
+    fn physical(&self, expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
+        if has_now(expr) {
+            return Cutoff::refuse();
+        }
+        self.state.create_physical_expr(expr.clone(), schema)
+    }
+
+    fn project(&self, input: Relation, exprs: &[Expr], schema: &DFSchema) -> Result<Relation> {
+        Ok(input.project(exprs.iter().map(|expr| self.physical(expr, schema)).try_collect()?))
+    }
+
+    fn filter(&mut self, filter: &Filter) -> Result<Relation> {
+        let (conditions, schema) = (split_conjunction(&filter.predicate), filter.input.schema());
+        let mut rows = self.ranked(&filter.input, &conditions)?;
+        let (windows, others): (Vec<_>, Vec<_>) =
+            conditions.into_iter().partition(|it| has_now(it));
+        if let Some(others) = conjunction(others.into_iter().cloned()) {
+            rows = rows.filter(self.physical(&others, schema)?);
+        }
+        for window in windows {
+            let (cutoff, time) = Cutoff::of(window, schema, self.state)?;
+            if !rows.is_of_blocks() {
+                return Cutoff::refuse();
+            } else if rows.cutoff()?.is_some() {
+                return refuse("two windows on the same rows");
+            }
+            rows = self.project(rows, &[columns_of(schema), vec![time]].concat(), schema)?;
+            for branch in &mut rows.branches {
+                branch.copies.pop();
+                branch.cutoff = Some(cutoff.clone());
+            }
+        }
+        Ok(rows)
+    }
+
+    /// The input of a filter, whose conditions may make a top-k of a `row_number()`.
+    fn ranked(&mut self, plan: &LogicalPlan, conditions: &[&Expr]) -> Result<Relation> {
+        match plan {
+            LogicalPlan::Projection(node)
+                if node.expr.iter().all(|it| it.try_as_col().is_some()) =>
+            {
+                let input = self.ranked(&node.input, conditions)?;
+                self.project(input, &node.expr, node.input.schema())
+            }
+            LogicalPlan::Window(node) => {
+                let rank = columns_of(&node.schema).pop();
+                let bound = |condition: &&Expr| {
+                    let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else {
+                        return None;
+                    };
+                    let (is_bound, limit) = (
+                        matches!(op, Operator::Lt | Operator::LtEq | Operator::Eq),
+                        right.as_literal()?,
+                    );
+                    limit
+                        .to_string()
+                        .parse()
+                        .ok()
+                        .filter(|_| is_bound && rank.as_ref() == Some(left))
+                };
+                let calls = node
+                    .window_expr
+                    .iter()
+                    .map(|call| call.clone().unalias_nested().data)
+                    .collect_vec();
+                match (&calls[..], conditions.iter().filter_map(bound).min()) {
+                    ([Expr::WindowFunction(call)], Some(most))
+                        if call.fun.name() == "row_number" =>
+                    {
+                        self.top(
+                            &node.input,
+                            &call.params.partition_by,
+                            &call.params.order_by,
+                            most,
+                        )
+                    }
+                    _ => self.relation(plan),
+                }
+            }
+            _ => self.relation(plan),
+        }
+    }
+
+    /// The rows of a sort after the first `skip`, up to the `last`.
+    fn sorted(&mut self, plan: &LogicalPlan, skip: usize, last: Option<usize>) -> Result<Relation> {
+        let sort = match plan {
+            LogicalPlan::Sort(sort) => sort,
+            LogicalPlan::SubqueryAlias(alias) => return self.sorted(&alias.input, skip, last),
+            LogicalPlan::Projection(node) => {
+                let input = self.sorted(&node.input, skip, last)?;
+                return self.project(input, &node.expr, node.input.schema());
+            }
+            _ => return refuse("LIMIT without ORDER BY"),
+        };
+        let (schema, width) = (plan.schema(), plan.schema().fields().len());
+        let rows = match last.into_iter().chain(sort.fetch).min() {
+            None => self.relation(&sort.input)?,
+            Some(last) => {
+                let mut rows = self.top(&sort.input, &[], &sort.expr, last)?;
+                let is_past =
+                    expressions::BinaryExpr::new(column(width), Operator::Gt, lit(skip as u64));
+                rows = rows.filter(Arc::new(is_past));
+                rows.project((0..width).map(column).collect())
+            }
+        };
+        let place = |key: &SortExpr| {
+            Some((schema.index_of_column(key.expr.try_as_col()?).ok()?, functions::options(key)))
+        };
+        Ok(Relation { order: sort.expr.iter().map_while(place).collect(), ..rows })
+    }
+
+    /// The first rows of each group, and after their columns their rank.
+    fn top(
+        &mut self,
+        plan: &LogicalPlan,
+        keys: &[Expr],
+        order: &[SortExpr],
+        most: usize,
+    ) -> Result<Relation> {
+        if most > MOST_RANKED {
+            return refuse(format!("a top-k of over {MOST_RANKED} rows"));
+        }
+        let (input, schema) = (self.relation(plan)?, plan.schema());
+        let (kind, arguments) = functions::least(order, &columns_of(schema), most, schema)?;
+        let (key, inputs) =
+            (Codec::ascending(types_of(keys, schema)?)?, [keys, &arguments].concat());
+        let function = Function {
+            kind,
+            arguments: keys.len()..inputs.len(),
+            filter: None,
+            result: DataType::Null,
+        };
+        let reducer = Reducer { key, functions: vec![function], form: Form::Ranked };
+        let rows = self.reduce(input, &inputs, schema, reducer)?;
+        // A column that is also in the key is taken from there, so that a read can seek by it.
+        let own = columns_of(schema).into_iter().zip(keys.len() + order.len()..);
+        let own = own.map(|(own, at)| keys.iter().position(|key| *key == own).unwrap_or(at));
+        Ok(rows.project(own.chain([inputs.len()]).map(column).collect()))
+    }
+
+    /// Groups that count the copies of each row.
+    fn keep_rows(&mut self, branch: Branch, schema: &DFSchema) -> Result<Relation> {
+        let (input, columns) =
+            (Relation { branches: vec![branch], order: Vec::new() }, columns_of(schema));
+        let count =
+            Function { kind: Kind::Count, arguments: 0..0, filter: None, result: DataType::Int64 };
+        let key = Codec::ascending(types_of(&columns, schema)?)?;
+        self.reduce(
+            input,
+            &columns,
+            schema,
+            Reducer { key, functions: vec![count], form: Form::Repeated },
+        )
+    }
+
+    /// `inputs` are the reducer's key, and then the columns of its functions.
+    fn reduce(
+        &mut self,
+        input: Relation,
+        inputs: &[Expr],
+        schema: &DFSchema,
+        reducer: Reducer,
+    ) -> Result<Relation> {
+        let keys = reducer.key.width();
+        let width = match reducer.form {
+            Form::Single => keys + reducer.functions.len(),
+            Form::Repeated => keys,
+            Form::Ranked => inputs.len() + 1,
+        };
+        let part = if !input.is_of_blocks() {
+            let mut branches = Vec::new();
+            for branch in input.branches {
+                match branch.part() {
+                    Some(_) => branches.push(branch),
+                    None => branches.extend(self.keep_rows(branch, schema)?.branches),
+                }
+            }
+            let inputs =
+                self.project(Relation { branches, order: Vec::new() }, inputs, schema)?.branches;
+            Part::Merge { inputs, reducer }
+        } else if let Some(cutoff) = input.cutoff()? {
+            let mut rows = self.project(input, inputs, schema)?;
+            rows.branches.iter_mut().for_each(|branch| branch.copies.push(None));
+            let rows = rows
+                .project([inputs.len()].into_iter().chain(0..inputs.len()).map(column).collect());
+            let panes = reducer.with_first_key(cutoff.kind.clone())?;
+            let leaf = self.add(Part::Leaf {
+                inputs: rows.branches,
+                reducer: panes,
+                cutoff: Some(cutoff),
+            })?;
+            Part::Window { leaf, reducer }
+        } else {
+            Part::Leaf {
+                inputs: self.project(input, inputs, schema)?.branches,
+                reducer,
+                cutoff: None,
+            }
+        };
+        let copies = (0..width).map(|at| (at < keys).then_some(Original::Key(at))).collect();
+        Ok(Relation::of(Origin::Part(self.add(part)?), copies, None))
+    }
+
+    fn add(&mut self, part: Part) -> Result<usize> {
+        self.parts.push(part);
+        match self.parts.len() {
+            count @ ..=MOST_PARTS => Ok(count - 1),
+            _ => refuse(format!("over {MOST_PARTS} aggregates, joins and top-ks")),
+        }
+    }
+
+    fn join(&mut self, join: &Join) -> Result<Relation> {
+        let keeps_left = match (join.join_type, &join.filter) {
+            _ if join.on.is_empty() => return refuse("a join without an equality"),
+            (JoinType::Inner, _) => false,
+            (JoinType::Left, None) => true,
+            (JoinType::Left, _) => return refuse("a left join on more than equalities"),
+            (other, _) => return refuse(format!("a join of the kind {other}")),
+        };
+        let (left_keys, right_keys): (Vec<_>, Vec<_>) = join.on.iter().cloned().unzip();
+        let (schemas, keys) = ([join.left.schema(), join.right.schema()], join.on.len());
+        let (left, mut right) = (self.relation(&join.left)?, self.relation(&join.right)?);
+        let are_known = conjunction(right_keys.iter().cloned().map(Expr::is_not_null));
+        if let Some(known) =
+            are_known.filter(|_| join.null_equality == NullEquality::NullEqualsNothing)
+        {
+            right = right.filter(self.physical(&known, schemas[1])?);
+        }
+        let key = Codec::ascending(types_of(&left_keys, schemas[0])?)?;
+        let left = self.project(left, &[left_keys, columns_of(schemas[0])].concat(), schemas[0])?;
+        let right =
+            self.project(right, &[right_keys, columns_of(schemas[1])].concat(), schemas[1])?;
+
+        let all = || left.branches.iter().chain(&right.branches);
+        let is_place = |at: usize| {
+            all().map(|it| it.copies[at]).all_equal_value().is_ok_and(|it| it.is_some())
+        };
+        let rows = if all().all(|branch| branch.part().is_some()) {
+            let [left_row, right_row] = schemas.map(|it| {
+                Codec::ascending(types_of(&columns_of(it), it)?).map_err(Into::into) as Result<_>
+            });
+            let (sides, rows) = ([left.branches, right.branches], [left_row?, right_row?]);
+            let part = self.add(Part::Join { sides, key, rows, keeps_left })?;
+            Relation::of(Origin::Part(part), vec![None; join.schema.fields().len()], None)
+        } else if all().all(|branch| branch.part().is_none()) && (0..keys).any(is_place) {
+            let cutoff = match (left.cutoff()?, right.cutoff()?) {
+                (cutoff, None) => cutoff,
+                (None, cutoff) if !keeps_left => cutoff,
+                _ => {
+                    return refuse(
+                        "a window on the right of a left join, or on both sides of a join",
+                    );
+                }
+            };
+            let widths = schemas.map(|schema| schema.fields().len());
+            let shared = |side: &Relation, at: usize| {
+                side.branches.iter().map(|it| it.copies[keys + at]).all_equal_value().ok()?
+            };
+            let copies = (0..widths[0])
+                .map(|at| shared(&left, at))
+                .chain((0..widths[1]).map(|at| shared(&right, at)))
+                .collect();
+            self.joins_tables = true;
+            let pairing =
+                Pairing { sides: [left.branches, right.branches], key, widths, keeps_left };
+            Relation::of(Origin::Pairs(pairing.into()), copies, cutoff)
+        } else {
+            return refuse(
+                "a join that would keep all history: join two tables on `slot` or `signature`, or two aggregates",
+            );
+        };
+        match &join.filter {
+            Some(filter) => Ok(rows.filter(self.physical(filter, &join.schema)?)),
+            None => Ok(rows),
+        }
+    }
+}

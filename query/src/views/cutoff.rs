@@ -1,0 +1,115 @@
+//! Sliding windows: a condition such as `block_time > now() - INTERVAL '5 minutes'`, in which the
+//! time is that of the newest block.
+
+use std::sync::Arc;
+
+use arrow::array::TimestampMillisecondArray;
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::expr::Placeholder;
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
+use datafusion::physical_plan::PhysicalExpr;
+use datafusion::prelude::ident;
+use slotflow_operators::groups::Codec;
+
+use super::compile::refuse;
+use super::groups::after;
+use super::steps::batch;
+
+const NOW: &str = "$now";
+
+/// Where a window begins.
+#[derive(Debug, Clone)]
+pub struct Cutoff {
+    start: Arc<dyn PhysicalExpr>,
+    is_inclusive: bool,
+    pub(super) kind: DataType,
+}
+
+impl PartialEq for Cutoff {
+    fn eq(&self, other: &Self) -> bool {
+        (&*self.start, self.is_inclusive) == (&*other.start, other.is_inclusive)
+    }
+}
+
+fn now_field() -> Field {
+    Field::new(NOW, DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into())), true)
+}
+
+/// Stands for the time while a plan is optimized, which would put in the clock's for `now()`.
+pub(super) fn now() -> Expr {
+    Expr::Placeholder(Placeholder::new_with_field(NOW.into(), Some(now_field().into())))
+}
+
+pub(super) fn has_now(expr: &Expr) -> bool {
+    expr.exists(|part| Ok(*part == now())).unwrap_or(true)
+}
+
+/// Whether it is a function of the time alone, which never goes back as the time goes on.
+fn only_advances(expr: &Expr) -> bool {
+    match expr {
+        Expr::Placeholder(_) => true,
+        Expr::Alias(alias) => only_advances(&alias.expr),
+        Expr::Cast(cast) => cast.field.data_type().is_temporal() && only_advances(&cast.expr),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) => {
+            only_advances(left) && right.as_literal().is_some()
+        }
+        Expr::ScalarFunction(call) if ["date_trunc", "date_bin"].contains(&call.name()) => {
+            let is_fit = |(at, arg): (usize, &Expr)| {
+                if at == 1 { only_advances(arg) } else { arg.as_literal().is_some() }
+            };
+            call.args.iter().enumerate().all(is_fit)
+        }
+        _ => false,
+    }
+}
+
+impl Cutoff {
+    /// The bytes that a time takes at the start of a key.
+    pub const TIME_BYTES: usize = 9;
+
+    /// A condition's cutoff, and the time of a row.
+    pub(super) fn of(
+        condition: &Expr,
+        schema: &DFSchema,
+        state: &SessionState,
+    ) -> Result<(Self, Expr)> {
+        use Operator::{Gt, GtEq, Lt, LtEq};
+        let (time, start, is_inclusive) = match condition {
+            Expr::BinaryExpr(BinaryExpr { left, op: op @ (Gt | GtEq), right }) => {
+                (left, right, *op == GtEq)
+            }
+            Expr::BinaryExpr(BinaryExpr { left, op: op @ (Lt | LtEq), right }) => {
+                (right, left, *op == LtEq)
+            }
+            _ => return Self::refuse(),
+        };
+        let kind = time.get_type(schema)?;
+        if has_now(time) || !only_advances(start) || !matches!(kind, DataType::Timestamp(..)) {
+            return Self::refuse();
+        }
+        let as_column = |part| {
+            Ok(if part == now() { Transformed::yes(ident(NOW)) } else { Transformed::no(part) })
+        };
+        let start = Expr::clone(start).transform(as_column)?.data;
+        let start =
+            state.create_physical_expr(start, &Schema::new([Arc::new(now_field())]).try_into()?)?;
+        Ok((Self { start, is_inclusive, kind }, Expr::clone(time)))
+    }
+
+    pub(super) fn refuse<T>() -> Result<T> {
+        refuse(
+            "now(), except as in `WHERE block_time > now() - INTERVAL '5 minutes'` on a table's rows",
+        )
+    }
+
+    /// The lowest key that is in the window, when the newest block has this time in milliseconds.
+    pub fn first_key(&self, time: i64) -> Result<Vec<u8>> {
+        let now = TimestampMillisecondArray::from(vec![time]).with_timezone("UTC");
+        let start = self.start.evaluate(&batch(vec![Arc::new(now)], 1)?)?.into_array(1)?;
+        let key = Codec::ascending([self.kind.clone()])?.encode(&[start])?.row(0).to_vec();
+        Ok(if self.is_inclusive { key } else { after(key) })
+    }
+}

@@ -1,0 +1,155 @@
+//! Views: what their SQL compiles to, and reading them. The dataflow keeps them current.
+//!
+//! A view is a list of [`Part`]s, each of which has groups, and some [`Branch`]es that make its rows
+//! from those. A leaf is fed by blocks, and every other part by the parts before it.
+
+mod branch;
+mod candles;
+mod compile;
+mod cutoff;
+mod define;
+mod feed;
+mod functions;
+mod groups;
+mod provider;
+mod read;
+mod steps;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::SchemaRef;
+use serde::{Deserialize, Serialize};
+use slotflow_chain::tables::Table;
+use slotflow_chain::{Commitment, Slot};
+use slotflow_operators::groups::{Codec, Reducer};
+
+pub use self::branch::{Branch, Origin, Tables, Update};
+pub(crate) use self::candles::CANDLE_VIEWS;
+pub use self::candles::{CandleRead, Gaps, Market};
+pub use self::cutoff::Cutoff;
+pub use self::define::{Defined, DefinitionError, built_in, define};
+pub use self::feed::{Changes, Delta, Feed};
+pub use self::groups::{Change, Groups, Layer, keys_of};
+pub(crate) use self::provider::{Listing, ViewTable};
+pub use self::read::{Comparison, Condition, ViewRead};
+pub use self::steps::Failures;
+
+/// Each view by its name.
+pub type Views = BTreeMap<String, Arc<Published>>;
+
+/// See the module's documentation.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct View {
+    pub name: String,
+    pub sql: String,
+    /// Groups that were made under another identity are not this view's.
+    pub identity: String,
+    pub schema: SchemaRef,
+    /// Their positions are the first byte of their groups' keys.
+    pub parts: Vec<Part>,
+    pub outputs: Vec<Branch>,
+    /// The columns that its leaves read, in ascending order.
+    pub reads: BTreeMap<Table, Vec<usize>>,
+    /// Whether it joins tables, and so needs all of a block's tables at once.
+    pub joins_tables: bool,
+    /// Its `ORDER BY`, as far as that is in its columns.
+    pub(crate) order: Vec<(usize, SortOptions)>,
+}
+
+/// Something that has groups.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Part {
+    /// Only ever adds. With a cutoff, its keys begin with a time, and leave when that is too old.
+    Leaf { inputs: Vec<Branch>, reducer: Reducer, cutoff: Option<Cutoff> },
+    /// The groups of a leaf with a cutoff, merged over their times.
+    Window { leaf: usize, reducer: Reducer },
+    /// Over rows that come and go.
+    Merge { inputs: Vec<Branch>, reducer: Reducer },
+    /// Each side gives the key and then its row. A result has the two rows as its key and state.
+    Join { sides: [Vec<Branch>; 2], key: Codec, rows: [Codec; 2], keeps_left: bool },
+}
+
+/// What is known of a view as a whole, as of some block.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// The highest block time, in Unix milliseconds.
+    pub time: Option<i64>,
+    /// How many rows it has.
+    pub rows: i64,
+    /// The rows that its leaves and its outputs could not work out.
+    pub failures: Failures,
+    /// The same for the parts between, which are worked out again at each start.
+    #[serde(skip)]
+    pub inner_failures: Failures,
+}
+
+impl Totals {
+    /// Why its SQL has no answer, if it has none.
+    pub fn error(&self) -> Option<String> {
+        let rows = self.failures.rows + self.inner_failures.rows;
+        let failures =
+            [&self.failures, &self.inner_failures].into_iter().find(|each| each.rows > 0)?;
+        Some(format!("{} (in {rows} of the rows that it is made from)", failures.cause))
+    }
+}
+
+/// Whether a view can be read.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Status {
+    Filling { slots_done: Slot, slots_left: Slot },
+    Live,
+    Stopped(String),
+}
+
+/// A view at all three commitments.
+#[allow(missing_docs)]
+pub struct Published {
+    pub view: Arc<View>,
+    pub status: Status,
+    pub finalized: (Groups, Totals),
+    /// What each recent block changed, and the totals after it.
+    pub recent: Vec<(Arc<Layer>, Totals)>,
+    /// Roughly, in bytes.
+    pub memory: usize,
+    pub feed: Arc<Feed>,
+    /// How many of the feed's deltas it reflects.
+    pub deltas: u64,
+}
+
+impl std::fmt::Debug for Published {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.view.name)
+    }
+}
+
+impl Published {
+    /// Its totals with so many of the recent blocks.
+    pub fn totals(&self, recent: usize) -> &Totals {
+        self.recent.iter().take(recent).next_back().map_or(&self.finalized.1, |(_, totals)| totals)
+    }
+}
+
+/// What a subscriber can follow.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Followed {
+    View(Arc<View>),
+    Table(Table),
+}
+
+/// Where a subscriber is in a feed.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct Follower {
+    pub followed: Followed,
+    pub feed: Arc<Feed>,
+    pub commitment: Commitment,
+    pub conditions: Vec<Condition>,
+    /// The number of the next delta.
+    pub next: u64,
+}

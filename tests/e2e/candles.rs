@@ -1,0 +1,197 @@
+//! Candles, against a plain walk over single swaps.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::support::script::text;
+use crate::support::{Folder, Geyser, Server, spaced};
+
+/// Open, high, low, close, volume, quote volume, trades and unpriced trades, by time.
+type Candles = BTreeMap<i64, [Option<f64>; 8]>;
+
+const COLUMNS: [&str; 8] =
+    ["open", "high", "low", "close", "volume", "quote_volume", "trades", "unpriced_trades"];
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| value.as_str().unwrap().parse().unwrap())
+}
+
+/// The candles of the swaps whose `column` is `address`: a token's in USD, and a pool's in its quote.
+fn model(swaps: &[Value], column: &str, address: &Value, interval: i64) -> Candles {
+    let is_dollar =
+        |mint: &Value| *mint == text("USDC") || mint.as_str().unwrap().starts_with("Es9vMFrz");
+    let whole = |swap: &Value, side: &str| {
+        number(&swap[format!("{side}_amount")])
+            / 10f64.powf(number(&swap[format!("{side}_decimals")]))
+    };
+    let mut sol = BTreeMap::<i64, (f64, f64)>::new();
+    for swap in swaps.iter().filter(|it| {
+        it["base_mint"] == text("SOL") && is_dollar(&it["quote_mint"]) && whole(it, "base") >= 0.001
+    }) {
+        let sums = sol.entry(swap["time"].as_i64().unwrap()).or_default();
+        *sums = (sums.0 + whole(swap, "quote"), sums.1 + whole(swap, "base"));
+    }
+    let mut candles = Candles::new();
+    for swap in swaps.iter().filter(|swap| swap[column] == *address) {
+        let (time, is_in_sol) = (swap["time"].as_i64().unwrap(), swap["quote_mint"] == text("SOL"));
+        let rate = match column == "pool" || is_dollar(&swap["quote_mint"]) {
+            true => Some(1.0),
+            false => sol
+                .range(time - 300..=time)
+                .next_back()
+                .filter(|_| is_in_sol)
+                .map(|(_, sums)| sums.0 / sums.1),
+        };
+        let [open, high, low, close, sums @ ..] =
+            candles.entry(time - time % interval).or_default();
+        let more = [
+            whole(swap, "base"),
+            whole(swap, "quote") * rate.unwrap_or(0.0),
+            1.0,
+            f64::from(u8::from(rate.is_none())),
+        ];
+        sums.iter_mut().zip(more).for_each(|(sum, more)| *sum.get_or_insert(0.0) += more);
+        if let Some(rate) =
+            rate.filter(|_| number(&swap["quote_amount"]) >= if is_in_sol { 1e6 } else { 1e5 })
+        {
+            let price = whole(swap, "quote") / whole(swap, "base") * rate;
+            (*open, *close) = (open.or(Some(price)), Some(price));
+            (*high, *low) =
+                (Some(high.unwrap_or(price).max(price)), Some(low.unwrap_or(price).min(price)));
+        }
+    }
+    candles
+}
+
+/// All pages.
+async fn candles(server: &Server, parameters: &str) -> Vec<Value> {
+    let (mut all, mut cursor) = (Vec::new(), Some(String::new()));
+    while let Some(after) = cursor {
+        let page = server.get(&format!("/candles?{parameters}{after}")).await;
+        all.extend(page["rows"].as_array().unwrap_or_else(|| panic!("{page}")).iter().cloned());
+        cursor = page["cursor"].as_str().map(|cursor| format!("&cursor={cursor}"));
+    }
+    all
+}
+
+/// Checks every pool and token. Returns how many of their candles had prices.
+pub async fn assert_candles(server: &Server, interval: i64) -> usize {
+    let sql = "SELECT *, to_unixtime(block_time) AS time FROM swaps WHERE price IS NOT NULL ORDER BY slot, tx_index, swap_index";
+    let (swaps, mut priced) = (server.rows(sql).await, 0);
+    for (column, parameter) in [("pool", "pool"), ("base_mint", "token")] {
+        for market in server
+            .rows(&format!("SELECT DISTINCT {column} AS a FROM swaps WHERE price IS NOT NULL"))
+            .await
+        {
+            let expected = model(&swaps, column, &market["a"], interval);
+            let actual = candles(
+                server,
+                &format!("{parameter}={}&interval={interval}s", market["a"].as_str().unwrap()),
+            )
+            .await;
+            assert_eq!(actual.len(), expected.len(), "{market}");
+            for (candle, (time, values)) in actual.iter().zip(expected) {
+                let start = arrow::temporal_conversions::timestamp_s_to_datetime(time).unwrap();
+                assert_eq!(candle["time"], format!("{start:?}Z"));
+                for (name, value) in COLUMNS.into_iter().zip(values) {
+                    let is_near =
+                        candle[name].as_f64().zip(value).map(|(a, b)| (a - b).abs() <= 1e-9 * b);
+                    assert!(
+                        is_near.unwrap_or(candle[name] == json!(value)),
+                        "{market}: {name} of {candle} should be {value:?}"
+                    );
+                }
+                priced += usize::from(values[0].is_some());
+            }
+        }
+    }
+    priced
+}
+
+/// A block every `step` slots, of which there are 5 in a second.
+async fn loaded(count: usize, step: u64) -> (Folder, Geyser, Server) {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, spaced(count, step));
+    let server = folder.run(&geyser.source()).await;
+    geyser.finalize(&chain).await;
+    server.reach("/finalized", chain[count - 1].meta.slot).await;
+    (folder, geyser, server)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn candles_equal_a_walk_over_the_swaps_in_any_order_and_with_any_filling() {
+    let (_folder, _geyser, server) = loaded(40, 400).await;
+    assert!(assert_candles(&server, 1).await > assert_candles(&server, 600).await);
+
+    let all = candles(&server, "token=sol&interval=1m").await;
+    assert!(all.len() > 3, "{all:?}");
+    for fill in ["none", "null", "previous"] {
+        let whole = candles(&server, &format!("token=SOL&fill={fill}")).await;
+        assert_eq!(candles(&server, &format!("token=SOL&fill={fill}&limit=2")).await, whole);
+        let mut back = candles(&server, &format!("token=SOL&fill={fill}&limit=3&order=desc")).await;
+        back.reverse();
+        assert_eq!(back, whole);
+        assert_eq!(whole.len() > all.len(), fill != "none");
+        for pair in whole.windows(2).filter(|pair| pair[1]["trades"] == 0) {
+            assert_eq!(
+                &pair[1]["high"],
+                if fill == "previous" { &pair[0]["close"] } else { &Value::Null }
+            );
+        }
+    }
+    let time = |at: usize| all[at]["time"].as_str().unwrap();
+    assert_eq!(
+        candles(&server, &format!("token=SOL&from={}&to={}", time(1), time(3))).await,
+        all[1..3]
+    );
+    for (parameters, status) in
+        [("token=SOL&interval=0s", 400), ("interval=1m", 400), ("token=NOPE", 404), ("pool=x", 404)]
+    {
+        assert_eq!(server.fetch(&format!("/candles?{parameters}")).await.status(), status);
+    }
+    let token = server.get("/tokens/SOL").await["token"].take();
+    let volume: f64 = all.iter().map(|candle| number(&candle["quote_volume"])).sum();
+    assert!(
+        token["symbol"] == "SOL" && (number(&token["volume_usd"]) / volume - 1.0).abs() < 1e-9,
+        "{token}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn chart_data_aggregates_its_hours_and_has_the_usual_errors() {
+    let (_folder, _geyser, server) = loaded(30, 9000).await;
+    let hours = candles(&server, "token=SOL&interval=1h&fill=null").await;
+    let chart = server.get("/chart-data?token_symbol=sol&time_unit_in_hours=3").await;
+    let names: Vec<_> = chart.as_array().unwrap().iter().map(|series| &series[0][1]).collect();
+    assert_eq!(names, ["open", "close", "high", "low", "priceUSD"]);
+    assert!(chart[2].as_array().unwrap().len() > 2);
+    for (point, hours) in chart[2].as_array().unwrap().iter().zip(hours.chunks(3)) {
+        let high = hours.iter().filter_map(|hour| hour["high"].as_f64()).fold(0.0, f64::max);
+        assert_eq!(
+            *point,
+            json!([hours[0]["time"].as_str().unwrap().trim_end_matches('Z'), "high", high])
+        );
+    }
+    let both = "Both `token_symbol` and `time_unit_in_hours` query params are required.";
+    for (parameters, status, error) in [
+        (
+            "token_symbol=sol&time_unit_in_hours=0.5",
+            400,
+            "`time_unit_in_hours` must be an integer.",
+        ),
+        (
+            "token_symbol=sol&time_unit_in_hours=-1",
+            400,
+            "`time_unit_in_hours` must be greater than 0.",
+        ),
+        ("token_symbol=&time_unit_in_hours=1", 400, both),
+        ("token_symbol=sol", 400, both),
+        ("token_symbol=eth&time_unit_in_hours=1", 404, "ETH is not currently tracked!"),
+    ] {
+        let response = server.fetch(&format!("/chart-data?{parameters}")).await;
+        assert_eq!(
+            (response.status().as_u16(), response.json().await.unwrap()),
+            (status, json!({"error": error}))
+        );
+    }
+}

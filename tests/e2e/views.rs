@@ -1,0 +1,325 @@
+//! Views: that they equal their SQL, and their life from creation to dropping.
+
+use serde_json::{Value, json};
+use yellowstone_grpc_proto::prelude::SlotStatus;
+
+use crate::support::views::{COMMITMENTS, KEY, Mirror, constructs, generated, refused, sorted};
+use crate::support::{
+    Backend, Folder, Geyser, Node, Server, Spoiled, blocks, eventually, simulator,
+};
+
+/// Some views, each with a subscriber at every commitment.
+struct Watched {
+    mirror: Mirror,
+    views: Vec<(String, String, Vec<u64>)>,
+}
+
+impl Watched {
+    async fn new(server: &Server, views: &[(String, String)]) -> Self {
+        let mut watched = Self { mirror: Mirror::new(server).await, views: Vec::new() };
+        for (name, sql) in views {
+            let mut ids = Vec::new();
+            for commitment in COMMITMENTS {
+                ids.push(watched.mirror.follow(name, json!({"commitment": commitment})).await);
+            }
+            watched.views.push((name.clone(), sql.clone(), ids));
+        }
+        watched
+    }
+
+    /// Waits for each commitment to be at its slot, and checks every view and subscriber there.
+    async fn check(&mut self, server: &Server, slots: [Option<u64>; 3]) {
+        for (commitment, slot) in COMMITMENTS.into_iter().zip(slots) {
+            server.reach(&format!("/{commitment}"), slot).await;
+        }
+        for (name, sql, ids) in &self.views {
+            for ((commitment, slot), &id) in COMMITMENTS.into_iter().zip(slots).zip(ids) {
+                let rows = server.assert_view(name, sql, commitment).await;
+                self.mirror.reach(id, &json!(slot), &rows).await;
+                if commitment == "processed" {
+                    assert_eq!(server.listed(name).await["rows"], rows.len(), "{sql}");
+                }
+            }
+        }
+    }
+}
+
+/// A chain whose first blocks come late, with a fork that lives for a while, and two restarts.
+async fn through_a_chain(seed: u64, views: &[(String, String)], backend: Backend) {
+    let (folder, geyser, mut simulator) =
+        (Folder::new(), Geyser::start().await, simulator(seed, 25, 0.0));
+    let mut chain = vec![simulator.step().block];
+    for _ in 0..8 {
+        let parent = &chain.last().unwrap().meta;
+        let next = simulator.block(parent.slot + 3, parent);
+        chain.push(next);
+    }
+    let slot = |at: usize| Some(chain[at].meta.slot);
+    let node = Node::start(&chain[..2]).await;
+    node.spoil(|_, _| Some(Spoiled::Http(429, "retry-after: 1\r\n")));
+    let late = node.source(&format!("start: {}, end: {}", chain[0].meta.slot, chain[1].meta.slot));
+    let config = format!("{}{late}{}{KEY}", geyser.source(), backend.store());
+    let mut server = folder.run(&config).await;
+    let (early, later) = views.split_at(views.len() / 2);
+    for (name, sql) in early {
+        server.put_view(name, sql).await;
+    }
+    let mut watched = Watched::new(&server, early).await;
+    watched.check(&server, [None; 3]).await;
+
+    geyser.finalize(&chain[2..3]).await;
+    let dead = simulator.block(chain[3].meta.slot + 2, &chain[3].meta);
+    let dead_child = simulator.block(dead.meta.slot + 9, &dead.meta);
+    let confirmed = vec![chain[3].status(SlotStatus::SlotConfirmed)];
+    geyser
+        .send([chain[3].contents(), confirmed, dead.contents(), dead_child.contents()].concat())
+        .await;
+    let on_the_fork = [Some(dead_child.meta.slot), slot(3), slot(2)];
+    watched.check(&server, on_the_fork).await;
+
+    for (name, sql) in later {
+        server.put_view(name, sql).await;
+    }
+    let mut watched = Watched::new(&server, views).await;
+    node.spoil(|_, _| None);
+    server.reach("/first", chain[0].meta.slot).await;
+    server.reach("/gaps", json!([])).await;
+    watched.check(&server, on_the_fork).await;
+    geyser
+        .send([chain[4].contents(), vec![chain[4].status(SlotStatus::SlotConfirmed)]].concat())
+        .await;
+    watched.check(&server, [slot(4), slot(4), slot(2)]).await;
+    geyser
+        .send([vec![chain[4].status(SlotStatus::SlotFinalized)], chain[5].contents()].concat())
+        .await;
+    watched.check(&server, [slot(5), slot(4), slot(4)]).await;
+
+    assert!(server.terminate().await.success());
+    let server = folder.run(&config).await;
+    geyser.subscribed(2).await;
+    geyser.finalize(&chain[5..7]).await;
+    server.reach("/finalized", slot(6)).await;
+    server.kill().await;
+    let server = folder.run(&config).await;
+    geyser.subscribed(3).await;
+    let mut watched = Watched::new(&server, views).await;
+    geyser.finalize(&chain[7..8]).await;
+    geyser.send(chain[8].contents()).await;
+    watched.check(&server, [slot(8), slot(7), slot(7)]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_3_each_construct_equals_its_sql_through_forks_late_blocks_and_restarts() {
+    through_a_chain(1, &constructs(), Backend::Parquet).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_3_generated_views_equal_their_sql_over_clickhouse() {
+    for seed in 0..std::env::var("SLOTFLOW_SEEDS").map_or(1, |count| count.parse().unwrap()) {
+        through_a_chain(seed + 2, &generated(seed, 8), Backend::ClickHouse).await;
+    }
+}
+
+async fn loaded(keys: &str) -> (Folder, Geyser, Server) {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(1, 8, 60));
+    folder.write("fees.sql", "\u{feff}-- Fees\r\nSELECT fee_payer, sum(fee) AS total\r\nFROM transactions GROUP BY 1;\r\n");
+    let server = folder.run(&format!("{}{KEY}{keys}", geyser.source())).await;
+    geyser.finalize(&chain).await;
+    server.reach("/finalized", chain[7].meta.slot).await;
+    (folder, geyser, server)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_built_in_views_and_those_of_the_config_equal_their_sql() {
+    let (_folder, _geyser, server) = loaded("views: {fees: fees.sql, fees_by_minute: false}").await;
+    let listed = server.get("/views").await["views"].take();
+    assert_eq!(listed.as_array().unwrap().len(), 9);
+    for view in listed.as_array().unwrap() {
+        let (name, sql) = (view["name"].as_str().unwrap(), view["sql"].as_str().unwrap());
+        assert!(!server.assert_view(name, sql, "confirmed").await.is_empty(), "{name}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_cannot_be_maintained_is_refused_by_name() {
+    let (folder, geyser, server) = loaded("").await;
+    for (reason, sql) in refused() {
+        let (status, reply) = server.set_view("refused", Some(sql)).await;
+        assert!(
+            status == 400 && reply["error"].as_str().unwrap().contains(reason),
+            "{sql}: {reply}"
+        );
+    }
+    for (name, status) in [("Upper", 400), ("swaps", 400), ("candles", 409)] {
+        assert_eq!(server.set_view(name, Some("SELECT slot FROM blocks")).await.0, status);
+    }
+    assert_eq!(server.listed("refused").await, Value::Null);
+    folder.write(
+        "bad.yaml",
+        format!("{}views: {{bad: SELECT random() FROM blocks}}", geyser.source()),
+    );
+    let said = folder.command(&["check", "bad.yaml"]).output().await.unwrap().stdout;
+    assert!(
+        String::from_utf8_lossy(&said)
+            .contains("FAILED  views: view bad: a view cannot have random()")
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_view_is_replaced_and_dropped_but_not_from_under_another() {
+    let (_folder, _geyser, server) = loaded("").await;
+    server.put_view("base", "SELECT slot FROM blocks").await;
+    server.put_view("above", "SELECT count(slot) AS n FROM views.base").await;
+    assert_eq!(server.rows("SELECT n FROM views.above").await, [json!({"n": 8})]);
+    assert_eq!(server.set_view("base", None).await.0, 409);
+    assert_eq!(server.set_view("base", Some("SELECT slot FROM transactions")).await.0, 200);
+    assert_eq!(
+        server.rows("SELECT n FROM views.above").await,
+        server.rows("SELECT count(*) AS n FROM transactions").await
+    );
+
+    let mut client = server.connect().await;
+    client.call("viewSubscribe", json!(["above"])).await;
+    assert_eq!(client.next().await["params"]["result"]["type"], "snapshot");
+    assert_eq!(
+        [server.set_view("above", None).await.0, server.set_view("above", None).await.0],
+        [200, 404]
+    );
+    assert!(client.next().await["params"]["error"].as_str().unwrap().contains("no view named"));
+    assert_eq!(server.fetch("/views/above").await.status(), 404);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_6_a_row_that_fails_or_too_much_memory_stops_only_that_view() {
+    let (folder, geyser, mut simulator) =
+        (Folder::new(), Geyser::start().await, simulator(1, 200, 0.0));
+    let server = folder.run(&format!("{}{KEY}view_memory: 200kB", geyser.source())).await;
+    let root = simulator.step().block;
+    let slot = root.meta.slot;
+    let (dead, winner) =
+        (simulator.block(slot + 1, &root.meta), simulator.block(slot + 2, &root.meta));
+    let share =
+        format!("SELECT sum(100 / (CAST(slot AS BIGINT) - {})) AS share FROM blocks", slot + 1);
+    let accounts = "SELECT account, count(*) AS n FROM balances GROUP BY 1";
+    // Each of the first rows is soon pushed out, so that the top is sought again.
+    let top = "SELECT account, max(slot) AS slot FROM balances GROUP BY 1 ORDER BY slot DESC, account LIMIT 3";
+    server.put_view("share", &share).await;
+    server.put_view("top", top).await;
+    server
+        .put_view(
+            "large",
+            &format!("SELECT a.account FROM ({accounts}) a JOIN ({accounts}) b USING (account)"),
+        )
+        .await;
+    geyser.finalize(std::slice::from_ref(&root)).await;
+    geyser.send(dead.contents()).await;
+    server.reach("/processed", slot + 1).await;
+
+    let (failed, large) = (server.listed("share").await, server.listed("large").await);
+    assert!(
+        failed["status"] == "error" && failed["error"].as_str().unwrap().contains("Divide by zero"),
+        "{failed}"
+    );
+    assert!(
+        large["status"] == "stopped" && large["error"].as_str().unwrap().contains("view_memory"),
+        "{large}"
+    );
+    for path in ["/views/share?commitment=processed", "/views/large"] {
+        assert_eq!(server.fetch(path).await.status(), 422);
+    }
+    assert_eq!(server.get("/health").await["status"], "degraded");
+    server.assert_view("share", &share, "confirmed").await;
+    server.assert_view("top", top, "processed").await;
+    geyser.finalize(std::slice::from_ref(&winner)).await;
+    server.reach("/finalized", slot + 2).await;
+    server.assert_view("share", &share, "processed").await;
+    server.assert_view("top", top, "processed").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pages_filters_and_orders_give_what_sql_gives() {
+    let (_folder, _geyser, server) = loaded("").await;
+    let rows = "SELECT version, fee FROM transactions UNION ALL SELECT leader, slot FROM blocks";
+    server.put_view("fees", rows).await;
+    for (parameters, rest) in [
+        ("", ""),
+        ("order=-fee,version", "ORDER BY fee DESC, version"),
+        (
+            "version=0&fee.gt=5000&fee.lte=20000&order=fee",
+            "WHERE version = '0' AND fee > 5000 AND fee <= 20000 ORDER BY fee",
+        ),
+    ] {
+        let (mut all, mut cursor) = (Vec::new(), Some(String::new()));
+        while let Some(after) = cursor {
+            let page =
+                server.get(&format!("/views/fees?limit=37&cursor={after}&{parameters}")).await;
+            all.extend(page["rows"].as_array().unwrap().iter().cloned());
+            cursor = page["cursor"].as_str().map(str::to_owned);
+        }
+        for source in [format!("({rows})"), "views.fees".into()] {
+            let expected = server.rows(&format!("SELECT * FROM {source} {rest}")).await;
+            assert!(expected.len() > 37, "{parameters}");
+            if rest.is_empty() {
+                assert_eq!(sorted(all.clone()), sorted(expected))
+            } else {
+                assert_eq!(all, expected)
+            }
+        }
+    }
+    assert_eq!(server.fetch("/views/fees?fee=much").await.status(), 400);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_4_a_subscriber_resumes_by_cursor_and_can_follow_a_table() {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(1, 4, 40));
+    let server = folder.run(&geyser.source()).await;
+    let (token, slot) =
+        (crate::support::script::text("token"), |at: usize| json!(chain[at].meta.slot));
+    let options = |after: &Value| json!({"filter": {"program_id": token}, "after": after});
+    let own = format!("SELECT * FROM views.program_activity WHERE program_id = '{token}'");
+    let mut mirror = Mirror::new(&server).await;
+    let view = mirror.follow("program_activity", options(&Value::Null)).await;
+    let table = mirror.follow("swaps", json!({"filter": {"side": "buy"}})).await;
+    mirror.reach(table, &Value::Null, &[]).await;
+    geyser.finalize(&chain[..2]).await;
+    server.reach("/finalized", slot(1)).await;
+    let cursor = mirror.reach(view, &slot(1), &server.rows(&own).await).await["cursor"].take();
+    mirror
+        .reach(
+            table,
+            &slot(1),
+            &sorted(server.rows("SELECT * FROM swaps WHERE side = 'buy'").await),
+        )
+        .await;
+    let before = server.rows(&own).await;
+
+    geyser.finalize(&chain[2..]).await;
+    server.reach("/finalized", slot(3)).await;
+    let mut client = server.connect().await;
+    let id =
+        client.call("viewSubscribe", json!(["program_activity", options(&cursor)])).await["result"]
+            .take();
+    let first = client.next().await["params"]["result"].take();
+    assert_eq!(
+        (&first["type"], &first["slot"], &first["rows"][0]["diff"]),
+        (&json!("changes"), &slot(2), &json!(-1))
+    );
+    assert_eq!(first["rows"][0]["instructions"], before[0]["instructions"]);
+    assert_eq!(client.next().await["params"]["result"]["slot"], slot(3));
+    assert_eq!(client.call("viewUnsubscribe", json!([id])).await["result"], true);
+
+    server.kill().await;
+    let server = folder.run(&geyser.source()).await;
+    for (name, options, kind) in [
+        ("program_activity", options(&cursor), "snapshot"),
+        ("swaps", json!({"after": cursor}), "gap"),
+    ] {
+        let mut client = server.connect().await;
+        client.call("viewSubscribe", json!([name, options])).await;
+        assert_eq!(client.next().await["params"]["result"]["type"], kind);
+    }
+    eventually("the views to be live", async || {
+        (server.listed("candles").await["status"] == "live").then_some(())
+    })
+    .await;
+}

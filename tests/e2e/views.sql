@@ -1,0 +1,54 @@
+-- A view for each construct. Each must equal its own SQL, and one that begins with ~ to within 1%.
+-- `$n` is the view that is n places before it. After `!` comes part of the reason that one is refused for.
+SELECT slot, side, price * 2 AS double, upper(protocol) AS dex FROM swaps WHERE quote_amount > 5000000;
+SELECT success, version FROM transactions;
+SELECT DISTINCT fee_payer, success FROM transactions;
+SELECT count(*) AS n, sum(fee) AS fees, min(fee) AS least, avg(fee) AS mean FROM transactions WHERE NOT success;
+SELECT count(*) AS n, max(fee) AS most FROM transactions WHERE fee = 1;
+SELECT program_id, count(name) AS named, count(DISTINCT signature) AS n, bool_and(success) AS clean,
+  sum(compute_units) FILTER (WHERE success) AS units FROM instructions GROUP BY 1 HAVING count(*) > 3;
+SELECT account, sum(post - pre) AS gain, avg(post - pre) AS mean FROM balances GROUP BY 1;
+SELECT accounts[1] AS first, path, sum(arg_int(args, 'amount')) AS total FROM instructions WHERE protocol = 'spl_token' GROUP BY 1, 2;
+SELECT pool, first_value(price ORDER BY slot, tx_index, swap_index) AS open, max(price) AS high,
+  last_value(router ORDER BY slot, tx_index, swap_index) AS router FROM swaps GROUP BY pool;
+~SELECT success, percentile_cont(0.9) WITHIN GROUP (ORDER BY compute_units) AS p90, median(CAST(fee AS DOUBLE)) AS p50 FROM transactions GROUP BY 1;
+SELECT date_bin(INTERVAL '1 second', block_time) AS second, count(*) AS n FROM transfers GROUP BY 1;
+SELECT protocol, count(DISTINCT trader) AS traders, max(quote_amount) AS most FROM swaps WHERE block_time > now() - INTERVAL '1 second' GROUP BY 1;
+SELECT count(*) AS n FROM transactions WHERE block_time >= (SELECT max(block_time) FROM blocks) - INTERVAL '1 second';
+SELECT signature, fee FROM transactions WHERE now() - INTERVAL '1 second' < block_time;
+SELECT signature, fee FROM transactions ORDER BY fee DESC, signature LIMIT 5 OFFSET 2;
+SELECT signature FROM transactions WHERE block_time > now() - INTERVAL '1 second' ORDER BY fee DESC, signature LIMIT 3;
+SELECT account, count(*) AS n FROM balances GROUP BY 1 ORDER BY n DESC, account LIMIT 4;
+SELECT account, max(slot) AS slot FROM balances WHERE block_time > now() - INTERVAL '1 second' GROUP BY 1 ORDER BY slot, account LIMIT 2;
+SELECT * FROM (SELECT pool, slot, price, row_number() OVER (PARTITION BY pool ORDER BY slot DESC, tx_index DESC, swap_index DESC) AS n FROM swaps) WHERE n <= 2;
+SELECT protocol, pool, count(*) AS n FROM swaps GROUP BY 1, 2 QUALIFY row_number() OVER (PARTITION BY protocol ORDER BY count(*) DESC, pool) = 1;
+SELECT s.protocol, sum(t.fee) AS fees FROM swaps s JOIN transactions t ON s.slot = t.slot AND s.tx_index = t.tx_index AND s.ordinal < t.instruction_count GROUP BY 1;
+SELECT t.version, count(s.pool) AS swaps, count(*) AS n FROM transactions t LEFT JOIN swaps s USING (signature) WHERE t.block_time > now() - INTERVAL '1 second' GROUP BY 1;
+SELECT fee_payer, sum(fee) AS fees FROM transactions GROUP BY 1;
+SELECT fee_payer, count(*) AS swaps FROM swaps GROUP BY 1;
+SELECT a.fee_payer, fees, swaps FROM $2 a JOIN $1 b ON a.fee_payer = b.fee_payer;
+SELECT swaps, count(*) AS wallets, min(fees) AS least FROM $3 a LEFT JOIN $2 b USING (fee_payer) GROUP BY 1;
+SELECT fee_payer, swaps FROM $2 ORDER BY fees DESC, fee_payer LIMIT 3;
+SELECT count(*) AS wallets, sum(fees) AS fees, count(DISTINCT fees) AS sizes FROM $5 WHERE fees > 6000;
+SELECT 'swaps' AS kind, count(*) AS n FROM swaps UNION ALL SELECT kind, count(*) FROM transfers GROUP BY 1 UNION ALL SELECT leader, 0 FROM blocks;
+SELECT mint, count(*) AS n FROM (SELECT mint_in AS mint FROM swaps UNION ALL SELECT mint_out FROM swaps) GROUP BY 1;
+!keep all history! SELECT a.slot FROM swaps a JOIN swaps b ON a.pool = b.pool;
+!keep all history! SELECT t.slot FROM transactions t JOIN (SELECT pool, count(*) AS n FROM swaps GROUP BY 1) p ON p.pool = t.fee_payer;
+!without an equality! SELECT a.slot FROM blocks a, blocks b;
+!kind Full! SELECT a.slot FROM blocks a FULL JOIN swaps b USING (slot);
+!window function! SELECT lag(fee) OVER (ORDER BY slot) AS before FROM transactions;
+!subquery! SELECT slot FROM blocks WHERE slot IN (SELECT slot FROM swaps);
+!LIMIT without ORDER BY! SELECT slot FROM blocks LIMIT 3;
+!stddev! SELECT stddev(fee) FROM transactions;
+!sum(DISTINCT! SELECT sum(DISTINCT fee) FROM transactions;
+!ROLLUP! SELECT version, count(*) FROM transactions GROUP BY ROLLUP (version);
+!without an order! SELECT first_value(fee) FROM transactions;
+!random()! SELECT random() AS x FROM blocks;
+!now()! SELECT now() AS x FROM blocks;
+!now()! SELECT slot FROM blocks WHERE block_time < now();
+!unnest! SELECT unnest(accounts) AS account FROM transactions;
+!all of history! SELECT * FROM tokens;
+!no table! SELECT 1;
+!over 10000 rows! SELECT fee FROM transactions ORDER BY fee LIMIT 10001;
+!circle! SELECT * FROM views.refused;
+!not found! SELECT * FROM views.nothing;
