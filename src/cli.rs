@@ -192,6 +192,9 @@ impl From<Listen> for Overrides {
 fn start_logging(as_spray: bool) {
     let filter =
         EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // The key-value store reports each file that it writes.
+    let quiet = ["fjall=warn", "lsm_tree=warn"].into_iter().flat_map(str::parse);
+    let filter = quiet.fold(filter, EnvFilter::add_directive);
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)

@@ -145,8 +145,10 @@ impl Engine {
                 }
                 Followed::View(view) => {
                     let at = snapshot.view(&view.name)?;
-                    let published =
-                        snapshot.views.get(&view.name).filter(|it| it.feed.id == follower.feed.id);
+                    let published = snapshot
+                        .views
+                        .get(&view.name)
+                        .filter(|it| it.feed.id == follower.feed.id && it.feed.is_open());
                     let deltas = published.ok_or(QueryError::Filling)?.deltas;
                     (deltas, at.read(&ViewRead { filters, ..ViewRead::default() }).await?.0)
                 }

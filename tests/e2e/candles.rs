@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::support::script::text;
+use crate::support::views::sell_sol;
 use crate::support::{Folder, Geyser, Server, spaced};
 
 /// Open, high, low, close, volume, quote volume, trades and unpriced trades, by time.
@@ -111,7 +112,13 @@ pub async fn assert_candles(server: &Server, interval: i64) -> usize {
 
 /// A block every `step` slots, of which there are 5 in a second.
 async fn loaded(count: usize, step: u64) -> (Folder, Geyser, Server) {
-    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, spaced(count, step));
+    let (folder, geyser, mut chain) = (Folder::new(), Geyser::start().await, spaced(count, step));
+    // SOL has a price in runs of blocks, between which that goes stale. The dust is far off it.
+    for (block, number) in chain.iter_mut().zip(0..).filter(|(_, number)| number % 10 / 4 == 1) {
+        sell_sol(block, 2_000_000_000, 300_000_000 + number * 1_000_000);
+        sell_sol(block, 1_000_000_000, 140_000_000);
+        sell_sol(block, 10, 9);
+    }
     let server = folder.run(&geyser.source()).await;
     geyser.finalize(&chain).await;
     server.reach("/finalized", chain[count - 1].meta.slot).await;

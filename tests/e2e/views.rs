@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 use yellowstone_grpc_proto::prelude::SlotStatus;
 
-use crate::support::views::{COMMITMENTS, KEY, Mirror, constructs, generated, refused, sorted};
+use crate::support::views::{
+    COMMITMENTS, KEY, Mirror, constructs, generated, refused, sell_sol, sorted,
+};
 use crate::support::{
     Backend, Folder, Geyser, Node, Server, Spoiled, blocks, eventually, simulator,
 };
@@ -121,7 +123,8 @@ async fn promise_3_generated_views_equal_their_sql_over_clickhouse() {
 }
 
 async fn loaded(keys: &str) -> (Folder, Geyser, Server) {
-    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(1, 8, 60));
+    let (folder, geyser, mut chain) = (Folder::new(), Geyser::start().await, blocks(1, 8, 60));
+    sell_sol(&mut chain[3], 2_000_000_000, 300_000_000);
     folder.write("fees.sql", "\u{feff}-- Fees\r\nSELECT fee_payer, sum(fee) AS total\r\nFROM transactions GROUP BY 1;\r\n");
     let server = folder.run(&format!("{}{KEY}{keys}", geyser.source())).await;
     geyser.finalize(&chain).await;

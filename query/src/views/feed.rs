@@ -119,6 +119,10 @@ impl Feed {
     pub fn end(&self) {
         self.announced.send_replace(None);
     }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.announced.borrow().is_some()
+    }
 }
 
 impl Follower {

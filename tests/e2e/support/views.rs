@@ -6,7 +6,9 @@ use rand::rngs::ChaCha8Rng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
+use slotflow_sources::simulator::SimulatedBlock;
 
+use super::script::{Script, bytes};
 use super::{Server, Subscriber};
 
 pub const KEY: &str = "admin_key: secret\n";
@@ -66,7 +68,7 @@ pub fn generated(seed: u64, count: usize) -> Vec<(String, String)> {
             1 => format!("SELECT count(*) AS n, max(v) AS most, sum(v) AS total FROM ({inner})"),
             2 => format!("{inner} HAVING {call} > 2"),
             3 => format!(
-                "SELECT k, v, n FROM ({inner}) JOIN (SELECT {key} AS k, count(*) AS n FROM {table} GROUP BY 1) b USING (k)"
+                "SELECT a.k, v, n FROM ({inner}) a JOIN (SELECT {key} AS k, count(*) AS n FROM {table} GROUP BY 1) b USING (k)"
             ),
             _ => inner,
         };
@@ -188,4 +190,15 @@ impl Mirror {
             self.take(message);
         }
     }
+}
+
+/// Adds a sale of SOL for USDC, which the simulator has none of.
+pub fn sell_sol(block: &mut SimulatedBlock, lamports: u64, micro_dollars: u64) {
+    let call = "raydium token dollars authority va vb a b alice";
+    (Script::new().call(call, bytes![[16], [0; 16]]))
+        .amount(">token a va alice", &[3], lamports)
+        .amount(">token vb b authority", &[3], micro_dollars)
+        .holds("va SOL authority", 0, lamports as i64)
+        .holds("vb USDC authority", micro_dollars as i64, 0)
+        .add_to(block);
 }
