@@ -63,6 +63,7 @@ async fn transfers_explain_every_balance_and_swaps_agree_with_their_vaults() {
         "whirlpool 27 27 27 0",
     ];
     assert_eq!(crate::swaps::against_vaults(&server).await, expected);
+    assert!(crate::candles::assert_candles(&server, 60).await > 200);
     let unnamed = "SELECT protocol, undecoded FROM decode_coverage WHERE protocol IS NOT NULL AND undecoded > 0";
     assert_eq!(server.lines(unnamed).await, ["token_metadata 4"]);
 
