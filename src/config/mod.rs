@@ -2,6 +2,7 @@
 
 mod file;
 mod store;
+mod views;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,10 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use slotflow_chain::Keep;
 use slotflow_chain::{Filter, base58};
 use slotflow_dataflow::views::ViewSetup;
-use slotflow_query::views::built_in;
 use slotflow_sources::files;
 use slotflow_sources::geyser::GeyserSource;
 use slotflow_sources::ingest::Source;
@@ -24,7 +23,6 @@ pub use self::store::StoreConfig;
 
 /// Providers allow fewer. The list is stored with every block in the journal and with every commit.
 const MOST_ACCOUNTS: usize = 1000;
-const VIEW_MEMORY: usize = 512_000_000;
 
 /// What the command line adds to the file or changes in it.
 #[derive(Default)]
@@ -112,13 +110,14 @@ impl Config {
         for path in &idls {
             path.metadata().with_context(|| format!("idls: cannot read {}", path.display()))?;
         }
-        let (keep, given) = (keep.unwrap_or_default(), file.views.unwrap_or_default());
+        let (mut keep, given) = (keep.unwrap_or_default(), file.views.unwrap_or_default());
         ensure!(
             store.is_some() || given.is_empty(),
             "`views` need a store, to keep their groups beside"
         );
-        let memory = value(file.view_memory).map_or(VIEW_MEMORY, |size| size.0 as usize);
-        let views = ViewSetup { fixed: views(given, &keep, folder)?, memory };
+        let memory = value(file.view_memory).map_or(views::MEMORY, |size| size.0 as usize);
+        let views = ViewSetup { fixed: views::all(given, &keep, folder)?, memory };
+        views::keep_the_price_of_sol(&views.fixed, &mut keep);
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Ok(Self {
             port: overrides.port.or(value(file.port)).unwrap_or(3000),
@@ -134,33 +133,6 @@ impl Config {
             rate_limit: flag(file.rate_limit).unwrap_or(true),
         })
     }
-}
-
-/// The built-in views with the config's own, each of which is SQL, a `.sql` file or `false`.
-fn views(
-    given: BTreeMap<String, file::Setting<String>>,
-    keep: &Keep,
-    folder: &Path,
-) -> anyhow::Result<BTreeMap<String, String>> {
-    let mut views = built_in(keep);
-    for (name, file::Setting(text)) in given {
-        if ["false", "off", "none"].contains(&&*text.to_lowercase()) {
-            views.remove(&name);
-        } else if text.to_lowercase().ends_with(".sql")
-            && !text.to_lowercase().starts_with("select ")
-        {
-            let path = locate(folder, Path::new(&text));
-            let bytes = std::fs::read(&path)
-                .with_context(|| format!("views.{name}: cannot read {}", path.display()))?;
-            views.insert(
-                name,
-                encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").trim().into(),
-            );
-        } else {
-            views.insert(name, text.trim().into());
-        }
-    }
-    Ok(views)
 }
 
 fn source(entry: file::Source, folder: &Path) -> anyhow::Result<Source> {

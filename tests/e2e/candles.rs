@@ -111,7 +111,7 @@ pub async fn assert_candles(server: &Server, interval: i64) -> usize {
 }
 
 /// A block every `step` slots, of which there are 5 in a second.
-async fn loaded(count: usize, step: u64) -> (Folder, Geyser, Server) {
+async fn loaded(count: usize, step: u64, keys: &str) -> (Folder, Geyser, Server) {
     let (folder, geyser, mut chain) = (Folder::new(), Geyser::start().await, spaced(count, step));
     // SOL has a price in runs of blocks, between which that goes stale. The dust is far off it.
     for (block, number) in chain.iter_mut().zip(0..).filter(|(_, number)| number % 10 / 4 == 1) {
@@ -119,7 +119,7 @@ async fn loaded(count: usize, step: u64) -> (Folder, Geyser, Server) {
         sell_sol(block, 1_000_000_000, 140_000_000);
         sell_sol(block, 10, 9);
     }
-    let server = folder.run(&geyser.source()).await;
+    let server = folder.run(&(geyser.source() + keys)).await;
     geyser.finalize(&chain).await;
     server.reach("/finalized", chain[count - 1].meta.slot).await;
     (folder, geyser, server)
@@ -127,7 +127,7 @@ async fn loaded(count: usize, step: u64) -> (Folder, Geyser, Server) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn candles_equal_a_walk_over_the_swaps_in_any_order_and_with_any_filling() {
-    let (_folder, _geyser, server) = loaded(40, 400).await;
+    let (_folder, _geyser, server) = loaded(40, 400, "").await;
     assert!(assert_candles(&server, 1).await > assert_candles(&server, 600).await);
 
     let all = candles(&server, "token=sol&interval=1m").await;
@@ -166,7 +166,9 @@ async fn candles_equal_a_walk_over_the_swaps_in_any_order_and_with_any_filling()
 
 #[tokio::test(flavor = "multi_thread")]
 async fn chart_data_aggregates_its_hours_and_has_the_usual_errors() {
-    let (_folder, _geyser, server) = loaded(30, 9000).await;
+    // SOL is traded for dollars on another DEX.
+    let keys = format!("store: {{keep: {{programs: [{}]}}}}", text("pump"));
+    let (_folder, _geyser, server) = loaded(30, 9000, &keys).await;
     let hours = candles(&server, "token=SOL&interval=1h&fill=null").await;
     let chart = server.get("/chart-data?token_symbol=sol&time_unit_in_hours=3").await;
     let names: Vec<_> = chart.as_array().unwrap().iter().map(|series| &series[0][1]).collect();

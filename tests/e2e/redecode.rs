@@ -62,6 +62,8 @@ async fn promise_2_a_running_server_decodes_again_and_no_reader_sees_a_row_twice
         server.reach("/idls/0/error", Value::Null).await;
         assert!(folder.refusal(&["redecode"]).await.contains("--idls"));
 
+        let events = "SELECT name, count(*) AS n FROM events GROUP BY 1";
+        server.put_view("names", events).await;
         let middle = format!("?from={}&to={}", chain[2].meta.slot, chain[3].meta.slot);
         assert_eq!(ask(&server, &middle, "secret").await, 202);
         server.reach("/redecode/state", "done").await;
@@ -83,6 +85,7 @@ async fn promise_2_a_running_server_decodes_again_and_no_reader_sees_a_row_twice
         .await;
         server.reach("/store/committed", chain[8].meta.slot).await;
         assert_same(&server.all_rows("true").await, &expected, "decoded again");
+        server.assert_view("names", events, "finalized").await;
         assert!(server.terminate().await.success());
         assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults, 0 gaps"));
         let server = folder.run(&(geyser.source() + &store)).await;

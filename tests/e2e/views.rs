@@ -7,7 +7,7 @@ use crate::support::views::{
     COMMITMENTS, KEY, Mirror, constructs, generated, refused, sell_sol, sorted,
 };
 use crate::support::{
-    Backend, Folder, Geyser, Node, Server, Spoiled, blocks, eventually, simulator,
+    Backend, Folder, Geyser, Node, Server, Spoiled, blocks, eventually, simulator, spaced,
 };
 
 /// Some views, each with a subscriber at every commitment.
@@ -325,4 +325,35 @@ async fn promise_4_a_subscriber_resumes_by_cursor_and_can_follow_a_table() {
         (server.listed("candles").await["status"] == "live").then_some(())
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_5_a_failure_leaves_with_its_window_and_a_huge_key_or_join_stops_nothing() {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, spaced(3, 100));
+    let mut server = folder.run(&format!("{}{KEY}", geyser.source())).await;
+    let first = chain[0].meta.slot;
+    let share = format!(
+        "SELECT sum(100 / (slot - {first})) AS share FROM blocks WHERE block_time > now() - INTERVAL '30 seconds'"
+    );
+    server.put_view("share", &share).await;
+    let long = "SELECT m, count(*) AS n FROM (SELECT slot, max(repeat(leader, 2000)) AS m FROM blocks GROUP BY 1) GROUP BY 1";
+    server.put_view("long", long).await;
+    let pairs =
+        "SELECT count(*) AS n FROM logs a JOIN logs b USING (slot) JOIN logs c USING (slot)";
+    server.put_view("pairs", pairs).await;
+    geyser.finalize(&chain[..2]).await;
+    server.reach("/finalized", chain[1].meta.slot).await;
+    for (name, cause) in
+        [("share", "Divide by zero"), ("long", "65 kB"), ("pairs", "pairs at once")]
+    {
+        let view = server.listed(name).await;
+        assert!(view["error"].as_str().is_some_and(|error| error.contains(cause)), "{view}");
+    }
+    geyser.finalize(&chain[2..]).await;
+    server.reach("/finalized", chain[2].meta.slot).await;
+    server.assert_view("share", &share, "finalized").await;
+    assert!(server.terminate().await.success());
+
+    folder.write("less.yaml", geyser.source() + "store: {drop: {tables: [logs]}}");
+    assert!(folder.refusal(&["run", "less.yaml"]).await.contains("take it out of `views.json`"));
 }

@@ -32,6 +32,8 @@ SELECT fee_payer, swaps FROM $2 ORDER BY fees DESC, fee_payer LIMIT 3;
 SELECT count(*) AS wallets, sum(fees) AS fees, count(DISTINCT fees) AS sizes FROM $5 WHERE fees > 6000;
 SELECT 'swaps' AS kind, count(*) AS n FROM swaps UNION ALL SELECT kind, count(*) FROM transfers GROUP BY 1 UNION ALL SELECT leader, 0 FROM blocks;
 SELECT mint, count(*) AS n FROM (SELECT mint_in AS mint FROM swaps UNION ALL SELECT mint_out FROM swaps) GROUP BY 1;
+SELECT sum(1000 / tx_index) FILTER (WHERE tx_index > 0) AS share, min(100 / tx_index) FILTER (WHERE tx_index > 0) AS least FROM transactions;
+SELECT count(*) AS n FROM swaps WHERE block_time BETWEEN now() - INTERVAL '1 second' AND now();
 !keep all history! SELECT a.slot FROM swaps a JOIN swaps b ON a.pool = b.pool;
 !keep all history! SELECT t.slot FROM transactions t JOIN (SELECT pool, count(*) AS n FROM swaps GROUP BY 1) p ON p.pool = t.fee_payer;
 !without an equality! SELECT a.slot FROM blocks a, blocks b;

@@ -56,6 +56,7 @@ impl Committer {
                 drained.run_until_cancelled(self.maintain(&mut upkeep)).await;
             }
             if result.is_ok() && is_asked {
+                self.views.ask(Order::Redecoding).await;
                 rewrite = self.redecoding.begin(&self.store);
             } else if result.is_ok() && !is_busy {
                 let step =

@@ -31,6 +31,10 @@ pub struct ViewSetup {
 pub enum ControlError {
     #[error(transparent)]
     Refused(#[from] DefinitionError),
+    #[error(
+        "{0}. It was made at run time: put back what it reads, or take it out of `views.json` in the store's folder"
+    )]
+    Outdated(DefinitionError),
     #[error("that would break {0}")]
     Needed(DefinitionError),
     #[error("the view {0} is built in or is from the config, so only the config can change it")]
@@ -73,7 +77,12 @@ impl ViewControl {
             fixed: setup.fixed.into(),
             made: Mutex::new(made.clone()).into(),
         };
-        let views = control.compile(&made).await?;
+        let views = control.compile(&made).await.map_err(|error| match error {
+            ControlError::Refused(view) if !control.fixed.contains_key(&view.name) => {
+                ControlError::Outdated(view)
+            }
+            error => error,
+        })?;
         let shelves = Shelves::open(folder)?;
         let keeper = Keeper {
             engine,

@@ -19,6 +19,10 @@ use crate::AbortOnPanic;
 /// After a crash, a view reads at most this much of history again.
 const FLUSH_EVERY: Duration = Duration::from_secs(30);
 const FLUSH_BYTES: usize = 12 << 20;
+/// How long blocks are kept for a follower of a table to come back.
+const LINGER: Duration = Duration::from_secs(60);
+/// A view that joins tables is filled again when no block has been added to for this long.
+const TOP_UPS_END: Duration = Duration::from_secs(5);
 const MOST_READS: usize = 2;
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -102,6 +106,8 @@ struct Running {
     tickets: u64,
     reads: usize,
     flushed: Instant,
+    followed: Option<Instant>,
+    topped_up: Option<Instant>,
 }
 
 impl Keeper {
@@ -116,14 +122,19 @@ impl Keeper {
             tickets: 0,
             reads: 0,
             flushed: Instant::now(),
+            followed: None,
+            topped_up: None,
         };
         loop {
-            match running.keeper.orders.recv_timeout(FLUSH_EVERY) {
+            match running.keeper.orders.recv_timeout(RETRY) {
                 Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     return running.flush(true);
                 }
                 Ok(order) => running.obey(order),
                 Err(RecvTimeoutError::Timeout) => {}
+            }
+            if running.topped_up.take_if(|at| at.elapsed() > TOP_UPS_END).is_some() {
+                running.refill(|view| view.joins_tables);
             }
             running.flush(running.flushed.elapsed() >= FLUSH_EVERY);
             running.read_history();
@@ -136,11 +147,11 @@ impl Running {
         match order {
             Order::Steps(steps) => {
                 let (changes, _in_flight): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
-                let is_topped_up = self.follow(&changes);
-                self.publish(changes);
-                if is_topped_up {
-                    self.refill(|view| view.joins_tables);
+                if self.follow(&changes) {
+                    self.topped_up = Some(Instant::now());
+                    self.doubt(|view| view.joins_tables);
                 }
+                self.publish(changes);
             }
             Order::Define(views, done) => {
                 self.views.retain(|name, own| {
@@ -168,12 +179,13 @@ impl Running {
                 self.flush(true);
                 _ = done.send(());
             }
+            Order::Redecoding(done) => {
+                self.doubt(reads_decoded);
+                self.flush(true);
+                _ = done.send(());
+            }
             Order::Redecoded(done) => {
-                self.refill(|view| {
-                    view.reads.iter().any(|(table, read)| {
-                        table.is_decoded() || read.last() >= Some(&table.raw_columns())
-                    })
-                });
+                self.refill(reads_decoded);
                 _ = done.send(());
             }
             Order::Stop => {}
@@ -183,6 +195,10 @@ impl Running {
     /// Returns whether a block came that adds to an earlier copy of itself.
     fn follow(&mut self, changes: &[Change]) -> bool {
         let (tables, mut is_topped_up) = (self.keeper.engine.catalog().table_feed(), false);
+        self.followed.take_if(|at| at.elapsed() > LINGER);
+        if Arc::strong_count(tables) > 1 {
+            self.followed = Some(Instant::now());
+        }
         let is_backfill = |change: &Change| matches!(change, Change::Backfill(..));
         // The recent blocks are worked out again for a backfill, so those that come together go in together.
         for run in changes.chunk_by(|a, b| is_backfill(a) && is_backfill(b)) {
@@ -192,7 +208,7 @@ impl Running {
                     backfills.push((entry.header.slot, rows.clone()));
                     is_topped_up |= !rows.is_whole();
                 }
-                match self.tip.take(change).filter(|_| Arc::strong_count(tables) > 1) {
+                match self.tip.take(change).filter(|_| self.followed.is_some()) {
                     Some((rows, levels, sign)) => {
                         let delta = |&level: &Commitment| {
                             Delta::new(
@@ -255,6 +271,13 @@ impl Running {
         }
     }
 
+    /// Has some views begin again at the next start, unless they have by then.
+    fn doubt(&mut self, is_meant: impl Fn(&View) -> bool) {
+        for own in self.views.values_mut().filter(|own| is_meant(&own.view)) {
+            (own.is_doubted, own.is_dirty) = (true, true);
+        }
+    }
+
     /// Has some views begin again from history.
     fn refill(&mut self, is_meant: impl Fn(&View) -> bool) {
         let meant = self.views.extract_if(.., |_, own| is_meant(&own.view));
@@ -299,4 +322,10 @@ impl Running {
             });
         }
     }
+}
+
+fn reads_decoded(view: &View) -> bool {
+    view.reads
+        .iter()
+        .any(|(table, read)| table.is_decoded() || read.last() >= Some(&table.raw_columns()))
 }

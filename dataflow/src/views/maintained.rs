@@ -43,6 +43,8 @@ pub(super) struct Maintained {
     pub(super) stopped: Option<String>,
     /// Whether what is on disk is behind.
     pub(super) is_dirty: bool,
+    /// History has changed under it, so its groups are of no use after a restart.
+    pub(super) is_doubted: bool,
 }
 
 impl Record {
@@ -96,6 +98,7 @@ impl Maintained {
             ticket: None,
             stopped: None,
             is_dirty: is_new,
+            is_doubted: false,
         };
         opened.attempt(|own| {
             own.partials = tip
@@ -260,7 +263,7 @@ impl Maintained {
     /// `history` is all that it has been given or has asked for.
     pub(super) fn flush(&mut self, shelves: &Shelves, history: &Coverage) -> Result<(), Fault> {
         let record = Record {
-            identity: self.view.identity.clone(),
+            identity: if self.is_doubted { String::new() } else { self.view.identity.clone() },
             coverage: history.clone(),
             missing: self.missing.clone(),
             totals: self.writer.totals.clone(),

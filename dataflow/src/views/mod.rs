@@ -42,7 +42,9 @@ pub(crate) enum Order {
     },
     /// Put all that is finalized on disk.
     Flush(oneshot::Sender<()>),
-    /// History has been decoded again.
+    /// History is about to be decoded again.
+    Redecoding(oneshot::Sender<()>),
+    /// That has ended.
     Redecoded(oneshot::Sender<()>),
     Stop,
 }

@@ -8,13 +8,14 @@ use slotflow_query::views::{Failures, Part, Tables, View};
 
 use super::Fault;
 
+type Groups = Vec<(Bytes, State)>;
+
 #[derive(Default)]
 pub(crate) struct Partial {
     /// By the position of their leaf.
-    pub(super) groups: Vec<(usize, Vec<(Bytes, State)>)>,
+    pub(super) groups: Vec<(usize, Groups, Failures)>,
     /// The highest block time, in Unix milliseconds.
     pub(super) time: Option<i64>,
-    pub(super) failures: Failures,
 }
 
 impl Partial {
@@ -29,8 +30,9 @@ impl Partial {
         let mut partial = Self { time: arrow::compute::max(times), ..Self::default() };
         for (position, part) in view.parts.iter().enumerate() {
             if let Part::Leaf { inputs, reducer, .. } = part {
-                let rows = view.rows_of_blocks(inputs, tables, &mut partial.failures)?;
-                partial.groups.push((position, reducer.reduce(&rows)?));
+                let mut failures = Failures::default();
+                let rows = view.rows_of_blocks(inputs, tables, &mut failures)?;
+                partial.groups.push((position, reducer.reduce(&rows)?, failures));
             }
         }
         Ok(partial)
@@ -40,7 +42,7 @@ impl Partial {
     pub(super) fn first(view: &View) -> Self {
         let total = |(position, part): (usize, &Part)| match part {
             Part::Leaf { reducer, .. } if reducer.is_total() => {
-                Some((position, vec![(Bytes::default(), reducer.empty())]))
+                Some((position, vec![(Bytes::default(), reducer.empty())], Failures::default()))
             }
             _ => None,
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use itertools::Itertools;
 use slotflow_operators::groups::{Accumulator, Bytes, State, pack, unpack};
-use slotflow_query::views::{Change, Groups, Layer, Part, Totals, View};
+use slotflow_query::views::{Change, Failures, Groups, Layer, Part, Totals, View};
 use slotflow_sinks::views::{LONGEST_KEY, Shelf, Shelves};
 
 use super::graph::Graph;
@@ -77,9 +77,22 @@ impl Writer {
     pub(super) fn push(&mut self, partial: &Partial) -> Result<(), Fault> {
         let (mut totals, mut changes) = (self.latest().clone(), Vec::new());
         totals.time = totals.time.max(partial.time);
-        totals.failures.add(partial.failures.rows, &partial.failures.cause);
-        for (part, groups) in &partial.groups {
+        for (part, groups, failures) in &partial.groups {
             self.merge(*part, groups, &mut totals, &mut changes)?;
+            let Part::Leaf { cutoff: Some(cutoff), .. } = &self.view.parts[*part] else {
+                totals.failures.add(failures.rows, &failures.cause);
+                continue;
+            };
+            if let Some(time) = partial.time.filter(|_| failures.rows > 0) {
+                let (newest, all) = totals.window_failures.entry(*part).or_default();
+                *newest = time.max(*newest);
+                all.add(failures.rows, &failures.cause);
+            }
+            if let Some(((newest, _), now)) = totals.window_failures.get(part).zip(totals.time)
+                && !cutoff.contains(*newest, now)?
+            {
+                totals.window_failures.remove(part);
+            }
         }
         let mut layer = Layer::new(changes);
         if let Some(graph) = &mut self.graph {
@@ -132,9 +145,7 @@ impl Writer {
         }
         for (key, more) in groups.iter().filter(|(key, _)| **key >= *first) {
             if key.len() > LONGEST_KEY {
-                totals
-                    .failures
-                    .add(1, "a group's key, or a row of a view without groups, is over 65 kB");
+                totals.failures.add(1, Failures::TOO_LONG);
                 continue;
             }
             let key: Bytes = in_part(key).into();
@@ -167,7 +178,7 @@ impl Writer {
                 let seen = [&[SEEN + key[0]], &key[1..], &(function as u16).to_be_bytes(), &value]
                     .concat();
                 if seen.len() > LONGEST_KEY {
-                    totals.failures.add(1, "a distinct value is over 65 kB");
+                    totals.failures.add(1, Failures::TOO_LONG);
                 } else if self.get(&seen)?.is_none() {
                     *elsewhere += 1;
                     changes.push(Change {

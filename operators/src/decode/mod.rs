@@ -18,6 +18,7 @@ mod registry;
 use slotflow_chain::Address;
 
 pub use self::args::Args;
+pub use self::builtin::is_dex;
 pub use self::idl::{Idl, IdlError};
 pub(crate) use self::registry::Program;
 pub use self::registry::{Decoders, Registry};

@@ -5,14 +5,18 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::{concat_batches, take_arrays};
-use datafusion::common::{Result, internal_err};
+use datafusion::common::{Result, internal_err, plan_err};
 use foldhash::HashMap;
 use itertools::Itertools;
 use slotflow_chain::tables::Table;
 use slotflow_operators::groups::{Bytes, Codec, Form, Reducer, pack};
+use slotflow_sinks::views::LONGEST_KEY;
 
 use super::steps::{Failures, Step, batch, carried};
 use super::{Cutoff, Part, View};
+
+/// A join on `slot` alone can pair every row of a block with every other.
+const MOST_PAIRS: usize = 4_000_000;
 
 /// Some whole blocks, as the columns that a view [reads](View::reads).
 pub type Tables = BTreeMap<Table, RecordBatch>;
@@ -172,7 +176,11 @@ impl View {
                 .map(|(key, state)| (key, pack(&state)))
                 .collect(),
         };
-        Ok(pairs.into_iter().zip(carried(&rows).iter().copied()).collect())
+        let mut updates = pairs.into_iter().zip(carried(&rows).iter().copied()).collect_vec();
+        for (_, copies) in updates.extract_if(.., |((key, _), _)| key.len() > LONGEST_KEY) {
+            failures.add(copies, Failures::TOO_LONG);
+        }
+        Ok(updates)
     }
 }
 
@@ -207,7 +215,12 @@ impl Pairing {
             let found = matches.get(keys[0].row(row)).map_or(no_match, Vec::as_slice);
             found.iter().map(move |other| (Some(row as u32), *other))
         });
-        let (lefts, rights): (Vec<_>, Vec<_>) = pairs.unzip();
+        let (lefts, rights): (Vec<_>, Vec<_>) = pairs.take(MOST_PAIRS + 1).unzip();
+        if lefts.len() > MOST_PAIRS {
+            return plan_err!(
+                "its join makes over {MOST_PAIRS} pairs at once: join on `tx_index` too"
+            );
+        }
         let (count, mut columns, mut times) = (lefts.len(), Vec::<ArrayRef>::new(), Vec::new());
         for ((rows, taken), width) in [(left, lefts), (right, rights)].into_iter().zip(self.widths)
         {

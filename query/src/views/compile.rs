@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
-use datafusion::common::{DFSchema, NullEquality, Result, plan_err};
+use datafusion::common::{DFSchema, Result, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, ExprSchemable, FetchType, Filter, Join, JoinType, LogicalPlan, Operator,
-    SkipType, SortExpr, TableScan,
+    BinaryExpr, Expr, ExprSchemable, FetchType, Filter, LogicalPlan, Operator, SkipType, SortExpr,
+    TableScan,
 };
 use datafusion::physical_expr::expressions::{self, Column, lit};
 use datafusion::physical_plan::PhysicalExpr;
@@ -20,8 +20,8 @@ use slotflow_chain::Keep;
 use slotflow_chain::tables::Table;
 use slotflow_operators::groups::{Codec, Form, Function, Kind, Reducer};
 
-use super::branch::{Original, Pairing};
-use super::cutoff::has_now;
+use super::branch::Original;
+use super::cutoff::{has_now, is_up_to_now};
 use super::steps::Step;
 use super::{Branch, Cutoff, Origin, Part, functions};
 
@@ -49,11 +49,11 @@ pub(super) struct Compiler<'c> {
     pub(super) joins_tables: bool,
 }
 
-fn columns_of(schema: &DFSchema) -> Vec<Expr> {
+pub(super) fn columns_of(schema: &DFSchema) -> Vec<Expr> {
     schema.columns().into_iter().map(Expr::Column).collect()
 }
 
-fn types_of(exprs: &[Expr], schema: &DFSchema) -> Result<Vec<DataType>> {
+pub(super) fn types_of(exprs: &[Expr], schema: &DFSchema) -> Result<Vec<DataType>> {
     exprs.iter().map(|expr| expr.get_type(schema)).collect()
 }
 
@@ -62,7 +62,11 @@ fn column(position: usize) -> Arc<dyn PhysicalExpr> {
 }
 
 impl Relation {
-    fn of(origin: Origin, copies: Vec<Option<Original>>, cutoff: Option<Cutoff>) -> Self {
+    pub(super) fn of(
+        origin: Origin,
+        copies: Vec<Option<Original>>,
+        cutoff: Option<Cutoff>,
+    ) -> Self {
         let branches = vec![Branch { origin, steps: Vec::new(), copies, cutoff }];
         Self { branches, order: Vec::new() }
     }
@@ -71,12 +75,12 @@ impl Relation {
         self.branches.iter().all(|branch| branch.part().is_none())
     }
 
-    fn cutoff(&self) -> Result<Option<Cutoff>> {
+    pub(super) fn cutoff(&self) -> Result<Option<Cutoff>> {
         let cutoffs = self.branches.iter().map(|branch| &branch.cutoff);
         cutoffs.dedup().exactly_one().cloned().or_else(|_| refuse("a union of different windows"))
     }
 
-    fn filter(mut self, condition: Arc<dyn PhysicalExpr>) -> Self {
+    pub(super) fn filter(mut self, condition: Arc<dyn PhysicalExpr>) -> Self {
         self.branches.iter_mut().for_each(|it| it.steps.push(Step::Filter(condition.clone())));
         self
     }
@@ -109,7 +113,7 @@ impl Compiler<'_> {
         Ok(Relation { branches: kept, order })
     }
 
-    fn relation(&mut self, plan: &LogicalPlan) -> Result<Relation> {
+    pub(super) fn relation(&mut self, plan: &LogicalPlan) -> Result<Relation> {
         match plan {
             LogicalPlan::TableScan(scan) => self.scan(scan),
             LogicalPlan::SubqueryAlias(alias) => self.relation(&alias.input),
@@ -174,14 +178,19 @@ impl Compiler<'_> {
         Ok(Relation::of(Origin::Table(table, columns), copies.collect(), None))
     }
 
-    fn physical(&self, expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
+    pub(super) fn physical(&self, expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
         if has_now(expr) {
             return Cutoff::refuse();
         }
         self.state.create_physical_expr(expr.clone(), schema)
     }
 
-    fn project(&self, input: Relation, exprs: &[Expr], schema: &DFSchema) -> Result<Relation> {
+    pub(super) fn project(
+        &self,
+        input: Relation,
+        exprs: &[Expr],
+        schema: &DFSchema,
+    ) -> Result<Relation> {
         Ok(input.project(exprs.iter().map(|expr| self.physical(expr, schema)).try_collect()?))
     }
 
@@ -193,7 +202,8 @@ impl Compiler<'_> {
         if let Some(others) = conjunction(others.into_iter().cloned()) {
             rows = rows.filter(self.physical(&others, schema)?);
         }
-        for window in windows {
+        let has_start = !windows.iter().all(|it| is_up_to_now(it));
+        for window in windows.into_iter().filter(|it| !(has_start && is_up_to_now(it))) {
             let (cutoff, time) = Cutoff::of(window, schema, self.state)?;
             if !rows.is_of_blocks() {
                 return Cutoff::refuse();
@@ -377,77 +387,11 @@ impl Compiler<'_> {
         Ok(Relation::of(Origin::Part(self.add(part)?), copies, None))
     }
 
-    fn add(&mut self, part: Part) -> Result<usize> {
+    pub(super) fn add(&mut self, part: Part) -> Result<usize> {
         self.parts.push(part);
         match self.parts.len() {
             count @ ..=MOST_PARTS => Ok(count - 1),
             _ => refuse(format!("over {MOST_PARTS} aggregates, joins and top-ks")),
-        }
-    }
-
-    fn join(&mut self, join: &Join) -> Result<Relation> {
-        let keeps_left = match (join.join_type, &join.filter) {
-            _ if join.on.is_empty() => return refuse("a join without an equality"),
-            (JoinType::Inner, _) => false,
-            (JoinType::Left, None) => true,
-            (JoinType::Left, _) => return refuse("a left join on more than equalities"),
-            (other, _) => return refuse(format!("a join of the kind {other}")),
-        };
-        let (left_keys, right_keys): (Vec<_>, Vec<_>) = join.on.iter().cloned().unzip();
-        let (schemas, keys) = ([join.left.schema(), join.right.schema()], join.on.len());
-        let (left, mut right) = (self.relation(&join.left)?, self.relation(&join.right)?);
-        let are_known = conjunction(right_keys.iter().cloned().map(Expr::is_not_null));
-        if let Some(known) =
-            are_known.filter(|_| join.null_equality == NullEquality::NullEqualsNothing)
-        {
-            right = right.filter(self.physical(&known, schemas[1])?);
-        }
-        let key = Codec::ascending(types_of(&left_keys, schemas[0])?)?;
-        let left = self.project(left, &[left_keys, columns_of(schemas[0])].concat(), schemas[0])?;
-        let right =
-            self.project(right, &[right_keys, columns_of(schemas[1])].concat(), schemas[1])?;
-
-        let all = || left.branches.iter().chain(&right.branches);
-        let is_place = |at: usize| {
-            all().map(|it| it.copies[at]).all_equal_value().is_ok_and(|it| it.is_some())
-        };
-        let rows = if all().all(|branch| branch.part().is_some()) {
-            let [left_row, right_row] = schemas.map(|it| {
-                Codec::ascending(types_of(&columns_of(it), it)?).map_err(Into::into) as Result<_>
-            });
-            let (sides, rows) = ([left.branches, right.branches], [left_row?, right_row?]);
-            let part = self.add(Part::Join { sides, key, rows, keeps_left })?;
-            Relation::of(Origin::Part(part), vec![None; join.schema.fields().len()], None)
-        } else if all().all(|branch| branch.part().is_none()) && (0..keys).any(is_place) {
-            let cutoff = match (left.cutoff()?, right.cutoff()?) {
-                (cutoff, None) => cutoff,
-                (None, cutoff) if !keeps_left => cutoff,
-                _ => {
-                    return refuse(
-                        "a window on the right of a left join, or on both sides of a join",
-                    );
-                }
-            };
-            let widths = schemas.map(|schema| schema.fields().len());
-            let shared = |side: &Relation, at: usize| {
-                side.branches.iter().map(|it| it.copies[keys + at]).all_equal_value().ok()?
-            };
-            let copies = (0..widths[0])
-                .map(|at| shared(&left, at))
-                .chain((0..widths[1]).map(|at| shared(&right, at)))
-                .collect();
-            self.joins_tables = true;
-            let pairing =
-                Pairing { sides: [left.branches, right.branches], key, widths, keeps_left };
-            Relation::of(Origin::Pairs(pairing.into()), copies, cutoff)
-        } else {
-            return refuse(
-                "a join that would keep all history: join two tables on `slot` or `signature`, or two aggregates",
-            );
-        };
-        match &join.filter {
-            Some(filter) => Ok(rows.filter(self.physical(filter, &join.schema)?)),
-            None => Ok(rows),
         }
     }
 }

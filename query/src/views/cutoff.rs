@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::TimestampMillisecondArray;
+use arrow::array::{ArrayRef, TimestampMillisecondArray};
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result};
@@ -45,6 +45,20 @@ pub(super) fn now() -> Expr {
 
 pub(super) fn has_now(expr: &Expr) -> bool {
     expr.exists(|part| Ok(*part == now())).unwrap_or(true)
+}
+
+/// Whether it is `block_time <= now()`, as in a `BETWEEN`, which holds for every row that has a time.
+pub(super) fn is_up_to_now(condition: &Expr) -> bool {
+    fn bare(expr: &Expr) -> &Expr {
+        match expr {
+            Expr::Cast(cast) if matches!(cast.field.data_type(), DataType::Timestamp(..)) => {
+                bare(&cast.expr)
+            }
+            _ => expr,
+        }
+    }
+    matches!(condition, Expr::BinaryExpr(BinaryExpr { left, op: Operator::LtEq, right })
+        if *bare(right) == now() && bare(left).try_as_col().is_some_and(|it| it.name == "block_time"))
 }
 
 /// Whether it is a function of the time alone, which never goes back as the time goes on.
@@ -107,9 +121,20 @@ impl Cutoff {
 
     /// The lowest key that is in the window, when the newest block has this time in milliseconds.
     pub fn first_key(&self, time: i64) -> Result<Vec<u8>> {
-        let now = TimestampMillisecondArray::from(vec![time]).with_timezone("UTC");
-        let start = self.start.evaluate(&batch(vec![Arc::new(now)], 1)?)?.into_array(1)?;
-        let key = Codec::ascending([self.kind.clone()])?.encode(&[start])?.row(0).to_vec();
+        let key = self.key(self.start.evaluate(&batch(vec![column(time)], 1)?)?.into_array(1)?)?;
         Ok(if self.is_inclusive { key } else { after(key) })
     }
+
+    /// Whether the window has a time, when the newest block's is `now`.
+    pub fn contains(&self, time: i64, now: i64) -> Result<bool> {
+        Ok(self.key(column(time))? >= self.first_key(now)?)
+    }
+
+    fn key(&self, time: ArrayRef) -> Result<Vec<u8>> {
+        Ok(Codec::ascending([self.kind.clone()])?.encode(&[time])?.row(0).to_vec())
+    }
+}
+
+fn column(time: i64) -> ArrayRef {
+    Arc::new(TimestampMillisecondArray::from(vec![time]).with_timezone("UTC"))
 }

@@ -6,7 +6,7 @@ use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, SortExpr};
-use datafusion::prelude::cast;
+use datafusion::prelude::{cast, when};
 use slotflow_operators::groups::{Codec, Function, Kind};
 
 use super::compile::refuse;
@@ -91,12 +91,18 @@ pub(super) fn compile(call: &Expr, schema: &DFSchema, inputs: &mut Vec<Expr>) ->
         }
         _ => return refuse(format!("the aggregate function {name}")),
     };
+    // A row that the filter leaves out must not fail.
+    let guard = |arg: &Expr| match &params.filter {
+        Some(filter) if arg.try_as_col().is_none() => when(*filter.clone(), arg.clone()).end(),
+        _ => Ok(arg.clone()),
+    };
     let may_be_null = required.iter().filter(|arg| arg.nullable(schema).unwrap_or(true));
-    let conditions = may_be_null.map(|arg| arg.clone().is_not_null());
-    let filter = conjunction(conditions.chain(params.filter.map(|filter| *filter)));
+    let conditions = may_be_null.map(|arg| guard(arg).map(Expr::is_not_null));
+    let conditions = params.filter.as_deref().cloned().map(Ok).into_iter().chain(conditions);
+    let filter = conjunction(conditions.collect::<Result<Vec<_>>>()?);
 
     let first = inputs.len();
-    inputs.extend(arguments);
+    inputs.extend(arguments.iter().map(guard).collect::<Result<Vec<_>>>()?);
     let arguments = first..inputs.len();
     inputs.extend(filter);
     let filter = Some(arguments.end).filter(|&position| position < inputs.len());

@@ -11,6 +11,7 @@ mod define;
 mod feed;
 mod functions;
 mod groups;
+mod joins;
 mod provider;
 mod read;
 mod steps;
@@ -82,6 +83,8 @@ pub struct Totals {
     pub rows: i64,
     /// The rows that its leaves and its outputs could not work out.
     pub failures: Failures,
+    /// The same for each leaf with a cutoff, until the time of the newest has left the window.
+    pub window_failures: BTreeMap<usize, (i64, Failures)>,
     /// The same for the parts between, which are worked out again at each start.
     #[serde(skip)]
     pub inner_failures: Failures,
@@ -90,10 +93,10 @@ pub struct Totals {
 impl Totals {
     /// Why its SQL has no answer, if it has none.
     pub fn error(&self) -> Option<String> {
-        let rows = self.failures.rows + self.inner_failures.rows;
-        let failures =
-            [&self.failures, &self.inner_failures].into_iter().find(|each| each.rows > 0)?;
-        Some(format!("{} (in {rows} of the rows that it is made from)", failures.cause))
+        let in_windows = self.window_failures.values().map(|(_, failures)| failures);
+        let mut all = [&self.failures, &self.inner_failures].into_iter().chain(in_windows);
+        let Failures { rows, cause } = all.find(|each| each.rows > 0)?;
+        Some(format!("{cause} (in {rows} of the rows that it is made from)"))
     }
 }
 

@@ -30,6 +30,10 @@ pub struct Failures {
 }
 
 impl Failures {
+    /// The cause for what the key-value store cannot hold.
+    pub const TOO_LONG: &str =
+        "a group's key, a distinct value or a row of a view without groups is over 65 kB";
+
     /// Adds some, or with a negative number takes them back.
     pub fn add(&mut self, rows: i64, cause: &str) {
         self.rows += rows;

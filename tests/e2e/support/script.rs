@@ -16,7 +16,7 @@ use yellowstone_grpc_proto::prelude as proto;
 use super::base58;
 
 const FEE: u64 = 5000;
-const KNOWN: [(&str, &str); 16] = [
+const KNOWN: [(&str, &str); 17] = [
     ("system", "11111111111111111111111111111111"),
     ("token", "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA"),
     ("token22", "TokenzQdBNbLqP5VEhdkAS6EPFLC1PHnBqCXEpPxuEb"),
@@ -31,6 +31,7 @@ const KNOWN: [(&str, &str); 16] = [
     ("damm", "Eo7WjKq67rjJQSZxS6z3YkapzY3eMj6Xy8X5EQVn5UaB"),
     ("cpmm", "CPMMoo8L3F4NbTegBCKVNunggL7H1ZpdTHKxQB5qKP1C"),
     ("dbc", "dbcij3LWUppWqq96dh6gJWwBifmcGfLSB5D4DuSMaqN"),
+    ("dollars", "58oQChx4yWmvKdwLLZzBi4ChoCc2fqCUWBkwMihLYQo2"),
     ("SOL", "So11111111111111111111111111111111111111112"),
     ("USDC", "EPjFWdd5AufqSSqeM2qN1xzybapC8G4wEGGkZwyTDt1v"),
 ];

@@ -120,6 +120,12 @@ pub(crate) fn all() -> &'static [Arc<BuiltIn>] {
     &ALL
 }
 
+/// Whether the program's swaps are rows of `swaps`.
+pub fn is_dex(program: &Address) -> bool {
+    let swaps = |meaning: &Meaning| meaning.roles.iter().any(|(role, _)| *role == Role::Trader);
+    all().iter().any(|own| own.program() == *program && own.meanings.iter().any(swaps))
+}
+
 impl BuiltIn {
     /// What an instruction with this data and so many accounts means, if anything.
     #[inline]
