@@ -21,8 +21,33 @@ use crate::{Answer, Engine, QueryError, Running, Snapshot};
 
 /// A view has little to fill after a crash, so a read waits this long for it.
 const PATIENCE: Duration = Duration::from_secs(15);
+const BLOCKS_AT_ONCE: usize = 64;
 
 impl Snapshot {
+    /// The end of `slots` that has about as many blocks as are read at once.
+    async fn last_few(
+        &self,
+        slots: RangeInclusive<Slot>,
+    ) -> Result<RangeInclusive<Slot>, QueryError> {
+        let ((lowest, last), mut span) = (slots.into_inner(), BLOCKS_AT_ONCE as Slot);
+        loop {
+            let tried = lowest.max(last.saturating_sub(span - 1))..=last;
+            let stored = self.read_stored(Table::Blocks, tried.clone(), None, &[0]).await?;
+            let held =
+                self.held().map(|block| block.header().slot).filter(|slot| tried.contains(slot));
+            let blocks = stored.iter().flat_map(slotflow_chain::rows::slots).copied().chain(held);
+            match blocks.k_largest(BLOCKS_AT_ONCE + 1).collect_vec()[..] {
+                ref found @ [.., beyond] if found.len() > BLOCKS_AT_ONCE => {
+                    return Ok(last.min(beyond + 1)..=last);
+                }
+                ref found if found.len() >= BLOCKS_AT_ONCE / 4 || *tried.start() == lowest => {
+                    return Ok(tried);
+                }
+                _ => span = span.saturating_mul(4),
+            }
+        }
+    }
+
     fn answer(&self, rows: RecordBatch, cursor: Option<String>) -> Answer {
         let (slot, first, gaps) = (self.extent.last(), self.extent.first(), self.extent.gaps());
         Answer { slot, first, gaps, schema: rows.schema(), batches: vec![rows], cursor }
@@ -36,15 +61,17 @@ impl Engine {
         self.spawn(async move { Ok(define(views, keep).await) })
     }
 
-    /// What `reduce` makes of the columns that a view reads, in the slots as they are finalized now.
+    /// What `reduce` makes of the columns that a view reads, in the last few blocks of `slots` as they are
+    /// finalized now, and the slots that those account for.
     pub fn read_tables<T: Send + 'static>(
         &self,
         view: Arc<View>,
         slots: RangeInclusive<Slot>,
         reduce: fn(&View, &Tables) -> T,
-    ) -> Running<T> {
+    ) -> Running<(RangeInclusive<Slot>, T)> {
         let snapshot = self.catalog().snapshot(Commitment::Finalized);
         self.spawn(async move {
+            let slots = snapshot.last_few(slots).await?;
             let held = snapshot.held().filter(|block| slots.contains(&block.header().slot));
             let held: Vec<_> = held.map(|block| block.rows()).try_collect().map_err(external)?;
             let mut tables = Tables::new();
@@ -57,7 +84,7 @@ impl Engine {
                     .try_collect()?;
                 tables.insert(table, concat_batches(&schema, &all)?);
             }
-            Ok(reduce(&view, &tables))
+            Ok((slots, reduce(&view, &tables)))
         })
     }
 

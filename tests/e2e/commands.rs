@@ -105,7 +105,7 @@ async fn check_tries_each_source_and_the_store_and_changes_nothing() {
         let said = String::from_utf8(output.stdout).unwrap();
         assert!(
             output.status.success()
-                && said.lines().filter(|line| line.starts_with("ok ")).count() == 4,
+                && said.lines().filter(|line| line.starts_with("ok ")).count() == 5,
             "{said}"
         );
         assert!(said.contains(&format!("source main: streaming slot {first}")), "{said}");

@@ -98,6 +98,8 @@ async fn write_the_store_of_this_format() {
         geyser.finalize(&chain[2..]).await;
         server.reach("/finalized", chain[2].meta.slot).await;
         server.kill().await;
+        // Its journal is 64 MiB of zeros.
+        fs::remove_dir_all(folder.path("slotflow-data/views")).unwrap();
         copy(&folder.path("slotflow-data"), &target.join(name));
     }
     let capture: Vec<u8> =

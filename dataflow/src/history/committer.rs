@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slotflow_chain::describe;
+use slotflow_query::views::Status;
 use slotflow_query::{Engine, Unstored};
 use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError};
 use tokio::task::block_in_place;
@@ -129,7 +130,12 @@ impl Committer {
             return;
         }
         let commits = self.store.committed().commits;
-        match self.store.maintain(&self.retention, &self.disk).await {
+        // A view that is being filled still needs what retention would delete.
+        let views = self.engine.catalog().views();
+        let is_needed = views.values().any(|view| matches!(view.status, Status::Filling { .. }));
+        let retention = if is_needed { &Retention::default() } else { &self.retention };
+        drop(views);
+        match self.store.maintain(retention, &self.disk).await {
             // An error stands until something has worked, since a merge fails only when it ends.
             Ok(())
                 if commits == self.store.committed().commits

@@ -162,16 +162,16 @@ impl Running {
                 self.open(views.into_values());
                 _ = done.send(());
             }
-            Order::Filled { ticket, slots, partial } => {
+            Order::Filled { ticket, found } => {
                 self.reads -= 1;
                 let Some(view) = self.views.values_mut().find(|view| view.ticket == Some(ticket))
                 else {
                     return;
                 };
                 view.ticket = None;
-                view.attempt(|view| match partial {
+                view.attempt(|view| match found {
                     Err(Fault::Query(QueryError::Store(_))) => Ok(()),
-                    partial => view.fill(slots, &partial?),
+                    found => found.and_then(|(slots, partial)| view.fill(slots, &partial)),
                 });
                 self.publish(Vec::new());
             }
@@ -237,7 +237,9 @@ impl Running {
 
     fn publish(&mut self, changes: Vec<Change>) {
         for view in self.views.values_mut() {
-            view.attempt(|view| view.start(self.keeper.most_bytes));
+            view.attempt(|view| {
+                view.start(&self.keeper, || self.keeper.engine.catalog().coverage())
+            });
         }
         let published =
             self.views.iter().map(|(name, view)| (name.clone(), view.published().into()));
@@ -311,14 +313,15 @@ impl Running {
             let (ticket, view, orders) =
                 (self.tickets, own.view.clone(), self.keeper.own_orders.clone());
             let name = view.name.clone();
-            let read = self.keeper.engine.read_tables(view, slots.clone(), Partial::new);
+            let read = self.keeper.engine.read_tables(view, slots, Partial::new);
             self.keeper.runtime.spawn(async move {
-                let partial = read.await.unwrap_or_else(|error| Err(error.into()));
-                if let Err(Fault::Query(error @ QueryError::Store(_))) = &partial {
+                let found =
+                    read.await.map_err(Fault::from).and_then(|(slots, it)| Ok((slots, it?)));
+                if let Err(Fault::Query(error @ QueryError::Store(_))) = &found {
                     tracing::warn!("cannot fill the view {name} yet: {}", describe(error));
                     tokio::time::sleep(RETRY).await;
                 }
-                _ = orders.send(Order::Filled { ticket, slots, partial });
+                _ = orders.send(Order::Filled { ticket, found });
             });
         }
     }

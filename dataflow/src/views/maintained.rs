@@ -11,14 +11,13 @@ use slotflow_query::Change;
 use slotflow_query::views::{Changes, Delta, Feed, Layer, Published, Status, Totals, View};
 use slotflow_sinks::views::Shelves;
 
-use super::keeper::Tip;
+use super::keeper::{Keeper, Tip};
 use super::writer::Writer;
 use super::{Fault, Partial};
 
 /// Above the keys of all groups.
 const RECORD: &[u8] = &[255];
 const FEED_BYTES: usize = 12 << 20;
-const SLOTS_AT_ONCE: Slot = 64;
 
 /// What the groups on disk stand for.
 #[derive(Default, Serialize, Deserialize)]
@@ -237,8 +236,7 @@ impl Maintained {
     /// The slots to read for it next. The newest come first, so that a window drops the rest at once.
     pub(super) fn wanted(&self) -> Option<RangeInclusive<Slot>> {
         let (first, last) = self.missing.intervals().last()?;
-        (self.ticket.is_none() && self.stopped.is_none())
-            .then(|| first.max(last.saturating_sub(SLOTS_AT_ONCE - 1))..=last)
+        (self.ticket.is_none() && self.stopped.is_none()).then_some(first..=last)
     }
 
     pub(super) fn fill(
@@ -251,12 +249,19 @@ impl Maintained {
         self.add_finalized(partial)
     }
 
-    /// Goes live, if it has just got all of history.
-    pub(super) fn start(&mut self, most_bytes: usize) -> Result<(), Fault> {
+    /// Goes live, if it has just got all of history. Retention may then delete what it has read.
+    pub(super) fn start(
+        &mut self,
+        keeper: &Keeper,
+        history: impl FnOnce() -> Coverage,
+    ) -> Result<(), Fault> {
         if self.writer.is_live() || self.missing.first().is_some() {
             return Ok(());
         }
-        self.writer.go_live(most_bytes)?;
+        self.writer.go_live(keeper.most_bytes)?;
+        if self.slots_done > 0 {
+            self.flush(&keeper.shelves, &history())?;
+        }
         self.partials.iter().try_for_each(|partial| self.writer.push(partial))
     }
 

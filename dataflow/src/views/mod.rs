@@ -37,8 +37,7 @@ pub(crate) enum Order {
     /// A view's share of some slots of history, as it asked under this ticket.
     Filled {
         ticket: u64,
-        slots: RangeInclusive<Slot>,
-        partial: Result<Partial, Fault>,
+        found: Result<(RangeInclusive<Slot>, Partial), Fault>,
     },
     /// Put all that is finalized on disk.
     Flush(oneshot::Sender<()>),

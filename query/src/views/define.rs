@@ -25,14 +25,13 @@ use crate::{derived, dialect, types};
 const MOST_VIEWS: usize = 200;
 const LONGEST_NAME: usize = 63;
 /// The others would make plans that keep more, or that the compiler does not know.
-const RULES: [&str; 8] = [
+const RULES: [&str; 7] = [
     "optimize_unions",
     "simplify_expressions",
     "replace_distinct_aggregate",
     "extract_equijoin_predicate",
     "eliminate_cross_join",
     "push_down_filter",
-    "common_sub_expression_eliminate",
     "optimize_projections",
 ];
 
