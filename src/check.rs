@@ -31,14 +31,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             |idls: Vec<Idl>| idls.into_iter().map(|idl| idl.name).collect::<Vec<_>>().join(", ");
         report(&format!("IDL {file}"), outcome.map(names));
     }
-    if config.store.is_some() {
+    if let Some(settings) = config.store {
+        report("store", store(settings).await.map_err(|error| describe(error.as_ref())));
         let threads = QueryThreads::new()?;
         let views = threads.define(config.views.fixed, config.filter.keep.clone()).await?;
         let names = views.map(|views| views.into_keys().collect::<Vec<_>>().join(", "));
         report("views", names.map_err(|error| error.to_string()));
-    }
-    if let Some(config) = config.store {
-        report("store", store(config).await.map_err(|error| describe(error.as_ref())));
     }
     ensure!(failures == 0, "{failures} of the checks failed");
     Ok(())
