@@ -50,5 +50,9 @@ store:                    # `store: none` only relays
 # idls: [./idl]           # Anchor or Codama files, or folders of them; read again when they change
 # tokens: {BONK: DezXAZ8z7PnrnRJjz3wXBoRgixCa6xjnB7YaB1pPB263}
 
+# views:                  # kept current through forks. Each is SQL, a .sql file, or false for a built-in one
+#   fees: SELECT fee_payer, sum(fee) AS total FROM transactions GROUP BY fee_payer
+# view_memory: 512MB      # for each view's windows and joins
+
 # rate_limit: true        # at most 64 queries at once from one address
-# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit and opens /admin
+# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit and allows changes
