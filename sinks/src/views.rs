@@ -73,8 +73,13 @@ impl Shelves {
             }
         }
         batch.commit()?;
-        shelf.snapshot = self.0.snapshot();
+        self.renew(shelf);
         Ok(())
+    }
+
+    /// Moves a shelf on to now. An old one keeps in memory all that any shelf was given since.
+    pub fn renew(&self, shelf: &mut Shelf) {
+        shelf.snapshot = self.0.snapshot();
     }
 }
 

@@ -39,7 +39,13 @@ pub(super) fn all(
                 .with_context(|| format!("views.{name}: cannot read {}", path.display()))?;
             views.insert(
                 name,
-                encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").trim().into(),
+                encoding_rs::UTF_8
+                    .decode(&bytes)
+                    .0
+                    .replace("\r\n", "\n")
+                    .replace('\r', "\n")
+                    .trim()
+                    .into(),
             );
         } else {
             views.insert(name, text.trim().into());

@@ -18,7 +18,7 @@ use crate::AbortOnPanic;
 
 /// After a crash, a view reads at most this much of history again.
 const FLUSH_EVERY: Duration = Duration::from_secs(30);
-const FLUSH_BYTES: usize = 12 << 20;
+const FLUSH_BYTES: usize = 8 << 20;
 /// How long blocks are kept for a follower of a table to come back.
 const LINGER: Duration = Duration::from_secs(60);
 /// A view that joins tables is filled again when no block has been added to for this long.
@@ -292,13 +292,20 @@ impl Running {
         let is_due = |view: &&mut Maintained| {
             view.is_dirty && (all || view.writer.unflushed() > FLUSH_BYTES)
         };
+        let mut has_written = false;
         for view in self.views.values_mut().filter(is_due) {
+            has_written = true;
             view.attempt(|view| {
                 view.flush(&self.keeper.shelves, &self.keeper.engine.catalog().coverage())
             });
         }
         if all {
             self.flushed = Instant::now();
+        }
+        if has_written {
+            for view in self.views.values_mut() {
+                self.keeper.shelves.renew(&mut view.writer.finalized.shelf);
+            }
             self.publish(Vec::new());
         }
     }
