@@ -14,7 +14,7 @@ pub(crate) const DEFINITIONS: &str = "views.json";
 /// The store takes no longer key.
 pub const LONGEST_KEY: usize = 65_000;
 const FOLDER: &str = "views";
-const CACHE_BYTES: u64 = 64 << 20;
+const CACHE_BYTES: u64 = 32 << 20;
 /// The least that the store allows. A start reads all of it.
 const JOURNAL_BYTES: u64 = 64 << 20;
 const MEMTABLE_BYTES: u64 = 4 << 20;

@@ -18,7 +18,7 @@ use crate::AbortOnPanic;
 use crate::views::{Order, ViewControl};
 
 /// A batch is committed when its blocks take this much of the journal.
-pub(super) const BATCH_BYTES: usize = 64 << 20;
+pub(super) const BATCH_BYTES: usize = 40 << 20;
 /// Or when no block has come for this long, as after a finite source.
 const QUIET: Duration = Duration::from_secs(2);
 /// How long each commit may take once the server is stopping.
