@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slotflow_chain::describe;
-use slotflow_query::views::Status;
+use slotflow_query::views::{Published, Status};
 use slotflow_query::{Engine, Unstored};
 use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError};
 use tokio::task::block_in_place;
@@ -131,11 +131,13 @@ impl Committer {
         }
         let commits = self.store.committed().commits;
         // A view that is being filled still needs what retention would delete.
-        let views = self.engine.catalog().views();
-        let is_needed = views.values().any(|view| matches!(view.status, Status::Filling { .. }));
-        let retention = if is_needed { &Retention::default() } else { &self.retention };
-        drop(views);
-        match self.store.maintain(retention, &self.disk).await {
+        let is_filling = |view: &Arc<Published>| matches!(view.status, Status::Filling { .. });
+        if self.retention != Retention::default()
+            && self.engine.catalog().views().values().any(is_filling)
+        {
+            return;
+        }
+        match self.store.maintain(&self.retention, &self.disk).await {
             // An error stands until something has worked, since a merge fails only when it ends.
             Ok(())
                 if commits == self.store.committed().commits
