@@ -62,7 +62,7 @@ enum Command {
     },
     /// Ask a running server a SQL query
     Sql(sql::Options),
-    /// Check the store's files, parent links and counts, and list its gaps
+    /// Check the store's files, parent links and counts, list its gaps, and compare views with their SQL
     Verify {
         /// The config file [default: the store in ./slotflow-data]
         config: Option<PathBuf>,
@@ -141,8 +141,7 @@ async fn run(command: Command, plugins: Plugins) -> anyhow::Result<()> {
         Command::Record(options) => return capture::record(options).await,
         Command::Sql(options) => return sql::run(options).await,
         Command::Verify { config } => {
-            let mut config = for_store(config, Vec::new(), Vec::new())?;
-            return verify::run(&config.take_store()?, &config.filter).await;
+            return verify::run(for_store(config, Vec::new(), Vec::new())?, plugins).await;
         }
         Command::Repair { config, rpc, idls, dry_run } => {
             return repair::run(for_store(config, rpc, idls)?, dry_run, plugins).await;

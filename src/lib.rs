@@ -16,6 +16,7 @@ mod sql;
 mod storage;
 mod tokens;
 mod verify;
+mod verify_views;
 
 use std::process::ExitCode;
 use std::sync::Arc;

@@ -11,9 +11,10 @@ use slotflow_query::audit::{self, Audit, Fault};
 use slotflow_sinks::parquet::{Manifest, ParquetStore};
 use slotflow_sinks::{Committed, Contents};
 
-use crate::config::StoreConfig;
+use crate::config::{Config, StoreConfig};
 use crate::server::say;
 use crate::storage::QueryThreads;
+use crate::{Plugins, verify_views};
 
 /// How many faults or gaps are shown. The rest are only counted.
 const SHOWN: usize = 50;
@@ -26,14 +27,19 @@ pub struct Findings {
     pub store: Arc<Committed>,
 }
 
-pub async fn run(config: &StoreConfig, filter: &Filter) -> anyhow::Result<()> {
-    let findings = examine(config, filter).await?;
+pub async fn run(mut config: Config, plugins: Plugins) -> anyhow::Result<()> {
+    let store = config.take_store()?;
+    let findings = examine(&store, &config.filter).await?;
     findings.print();
     let faults = findings.faults();
     ensure!(
         faults == 0,
         "the store has {}: `slotflow repair` fetches what is damaged again",
         count(faults as u64, "fault")
+    );
+    ensure!(
+        verify_views::run(&store, &config, plugins).await? == 0,
+        "to have views filled again, stop the server and delete the folder `views` in the store's"
     );
     Ok(())
 }

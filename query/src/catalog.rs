@@ -28,7 +28,7 @@ const UNSTORED_MEMORY: usize = 192 << 20;
 const TABLE_FEED_BYTES: usize = 192 << 20;
 
 /// One step of the chain, with the rows that it brings.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Change {
     /// A new head.
     Apply(Arc<BlockHeader>, Arc<BlockRows>),
@@ -42,6 +42,13 @@ pub enum Change {
     Lose,
     /// A finalized block below the finalized head.
     Backfill(Entry, Arc<BlockRows>),
+}
+
+impl Change {
+    /// The rows of the block, if it is new.
+    pub fn rows(&self) -> Option<&Arc<BlockRows>> {
+        if let Self::Apply(_, rows) | Self::Backfill(_, rows) = self { Some(rows) } else { None }
+    }
 }
 
 /// A finalized block that the store does not hold yet.
@@ -280,10 +287,11 @@ impl Catalog {
                 }
             }
         }
-        state.table_deltas = self.table_feed.count();
+        let deltas = self.table_feed.count();
+        state.table_deltas = deltas;
         let _before = std::mem::replace(&mut state.views, views.into());
         drop(state);
-        self.table_feed.announce();
+        self.table_feed.announce(deltas);
         self.changed.send_replace(());
     }
 

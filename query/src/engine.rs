@@ -22,7 +22,7 @@ use tokio::runtime::Handle;
 use crate::dialect::plan;
 use crate::planner::Planner;
 use crate::scan::{Bounds, Reading};
-use crate::views::ViewTable;
+use crate::views::{Folds, ViewTable};
 use crate::{Catalog, QueryError, Redecoded, Snapshot, types};
 
 pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -55,14 +55,16 @@ pub struct Answer {
 /// See the module's documentation.
 pub struct Engine {
     catalog: Arc<Catalog>,
-    planner: Arc<Planner>,
+    pub(crate) planner: Arc<Planner>,
+    pub(crate) folds: Folds,
     runtime: Handle,
 }
 
 impl Engine {
     /// An engine that runs its queries on `runtime`.
     pub fn new(catalog: Arc<Catalog>, runtime: Handle) -> Result<Self, QueryError> {
-        Ok(Self { planner: Arc::new(Planner::new(&catalog)?), catalog, runtime })
+        let (planner, folds) = (Arc::new(Planner::new(&catalog)?), Folds::default());
+        Ok(Self { planner, folds, catalog, runtime })
     }
 
     /// The catalog that it reads.

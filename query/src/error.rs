@@ -22,7 +22,7 @@ pub enum QueryError {
     OutOfMemory,
     #[error("the query took more than {} seconds", TIME_LIMIT.as_secs())]
     TimedOut,
-    #[error("the view is still being filled from history: see GET /views")]
+    #[error("the view is still being filled from history, or is behind the chain: see GET /views")]
     Filling,
     #[error("the view has no answer: {0}")]
     ViewFailed(String),

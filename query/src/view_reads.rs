@@ -14,7 +14,7 @@ use slotflow_chain::{Commitment, Slot};
 
 use crate::scan::external;
 use crate::views::{
-    CANDLE_VIEWS, CandleRead, Condition, Defined, Followed, Follower, Status, Tables, View,
+    CANDLE_VIEWS, CandleRead, Condition, Defined, Finding, Followed, Follower, Tables, View,
     ViewRead, define,
 };
 use crate::{Answer, Engine, QueryError, Running, Snapshot};
@@ -88,7 +88,7 @@ impl Engine {
         })
     }
 
-    /// A snapshot in which these views are not being filled, unless that takes too long.
+    /// A snapshot in which these views are not catching up, unless that takes too long.
     pub(crate) async fn filled(
         &self,
         names: &[impl AsRef<str>],
@@ -99,7 +99,7 @@ impl Engine {
         loop {
             let snapshot = self.catalog().snapshot(commitment);
             let mut views = names.iter().filter_map(|name| snapshot.views.get(name.as_ref()));
-            if !views.any(|view| matches!(view.status, Status::Filling { .. }))
+            if !views.any(|view| view.status.is_catching_up())
                 || tokio::time::timeout_at(deadline, changed.changed()).await.is_err()
                 || tokio::time::Instant::now() >= deadline
             {
@@ -123,12 +123,28 @@ impl Engine {
         })
     }
 
+    /// Compares a view with its SQL, for as long as that takes. It waits while the view is making headway.
+    pub fn check_view(self: &Arc<Self>, name: String) -> Running<Finding> {
+        let engine = self.clone();
+        self.spawn(async move {
+            let mut before = None;
+            loop {
+                let snapshot = engine.filled(&[&name], Commitment::Finalized).await;
+                let status = snapshot.views.get(&name).map(|view| view.status.clone());
+                match snapshot.view(&name) {
+                    Err(QueryError::Filling) if status != before => before = status,
+                    view => return view?.check(&engine.planner, snapshot).await,
+                }
+            }
+        })
+    }
+
     /// Reads candles.
     pub fn candles(self: &Arc<Self>, read: CandleRead, commitment: Commitment) -> Running<Answer> {
         let engine = self.clone();
         self.limited(async move {
             let snapshot = engine.filled(&CANDLE_VIEWS, commitment).await;
-            let (rows, next) = snapshot.candles(&read).await?;
+            let (rows, next) = snapshot.candles(&read, &engine.folds).await?;
             Ok(snapshot.answer(rows, next.map(|time| time.to_string())))
         })
     }

@@ -18,6 +18,7 @@ use slotflow_chain::{Block, BlockHeader, Filter, RawTransaction};
 use crate::durable::{At, DiskError, remove_if_present, sync_parent};
 
 pub(crate) const FOLDER: &str = "journal";
+pub(crate) const LOCK: &str = "lock";
 const MARK: [u8; 8] = *b"slotflow";
 const SEGMENT_HEAD: u64 = 12;
 const RECORD_HEAD: usize = 12;
@@ -131,7 +132,7 @@ impl Journal {
         let folder = store_folder.join(FOLDER);
         fs::create_dir_all(&folder).at(&folder)?;
         sync_parent(&folder)?;
-        let lock = File::create(folder.join("lock")).at(&folder)?;
+        let lock = File::create(folder.join(LOCK)).at(&folder)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Err(OpenError::InUse(store_folder.to_owned())),
             result => result.at(&folder)?,

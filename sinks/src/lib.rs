@@ -4,6 +4,7 @@
 //! forks, sources or SQL.
 
 pub mod clickhouse;
+pub mod copy;
 mod durable;
 pub mod journal;
 pub mod parquet;

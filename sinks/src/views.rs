@@ -13,7 +13,7 @@ use crate::durable::{self, DiskError};
 pub(crate) const DEFINITIONS: &str = "views.json";
 /// The store takes no longer key.
 pub const LONGEST_KEY: usize = 65_000;
-const FOLDER: &str = "views";
+pub(crate) const FOLDER: &str = "views";
 const CACHE_BYTES: u64 = 32 << 20;
 /// The least that the store allows. A start reads all of it.
 const JOURNAL_BYTES: u64 = 64 << 20;
@@ -30,6 +30,7 @@ pub fn save_definitions(folder: &Path, views: &BTreeMap<String, String>) -> Resu
 }
 
 /// The groups of all views.
+#[derive(Clone)]
 pub struct Shelves(Database);
 
 /// The groups of one view, as they were at one moment.
@@ -87,6 +88,11 @@ impl Shelf {
     /// The value of a key.
     pub fn get(&self, key: &[u8]) -> Result<Option<Slice>, ShelfError> {
         self.snapshot.get(&self.keyspace, key)
+    }
+
+    /// Whether it has no key.
+    pub fn is_empty(&self) -> Result<bool, ShelfError> {
+        self.snapshot.is_empty(&self.keyspace)
     }
 
     /// Keys and values, in order.

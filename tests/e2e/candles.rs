@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::support::script::text;
-use crate::support::views::sell_sol;
-use crate::support::{Folder, Geyser, Server, spaced};
+use crate::support::views::{Mirror, sell_sol, sorted};
+use crate::support::{Folder, Geyser, Node, Server, Spoiled, simulator, spaced};
 
 /// Open, high, low, close, volume, quote volume, trades and unpriced trades, by time.
 type Candles = BTreeMap<i64, [Option<f64>; 8]>;
@@ -203,4 +203,44 @@ async fn chart_data_aggregates_its_hours_and_has_the_usual_errors() {
             (status, json!({"error": error}))
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_3_candles_and_their_subscribers_follow_forks_and_late_blocks() {
+    let (folder, geyser, mut chain) = (Folder::new(), Geyser::start().await, spaced(6, 20));
+    let mut dead = simulator(2, 5, 0.0).block(chain[4].meta.slot + 1, &chain[4].meta);
+    sell_sol(&mut dead, 1_000_000_000, 900_000_000);
+    for (block, number) in chain.iter_mut().zip(0..) {
+        sell_sol(block, 2_000_000_000, 300_000_000 + number * 1_000_000);
+    }
+    let node = Node::start(&chain[..2]).await;
+    node.spoil(|_, _| Some(Spoiled::Http(429, "retry-after: 1\r\n")));
+    let late = node.source(&format!("start: {}, end: {}", chain[0].meta.slot, chain[1].meta.slot));
+    let server = folder.run(&(geyser.source() + &late)).await;
+    let mut mirror = Mirror::new(&server).await;
+    let chart = json!({"token": "SOL", "interval": "10s", "limit": 3});
+    let id = mirror.follow("candles", json!({"commitment": "processed", "chart": chart})).await;
+    mirror.reach(id, &Value::Null, &[]).await;
+    let mut highest = async |slot: u64| {
+        server.reach("/processed", slot).await;
+        let path = "/candles?token=SOL&interval=10s&limit=3&order=desc&commitment=processed";
+        let rows = sorted(serde_json::from_value(server.get(path).await["rows"].take()).unwrap());
+        mirror.reach(id, &json!(slot), &rows).await;
+        assert!(assert_candles(&server, 10).await > 0);
+        rows.iter().map(|row| number(&row["high"])).fold(0.0, f64::max)
+    };
+
+    geyser.finalize(&chain[2..5]).await;
+    server.reach("/finalized", chain[4].meta.slot).await;
+    assert_eq!(highest(chain[4].meta.slot).await, 152.0);
+    geyser.send(dead.contents()).await;
+    assert_eq!(highest(dead.meta.slot).await, 900.0);
+    node.spoil(|_, _| None);
+    server.reach("/gaps", json!([])).await;
+    geyser.finalize(&chain[5..]).await;
+    server.reach("/finalized", chain[5].meta.slot).await;
+    assert_eq!(highest(chain[5].meta.slot).await, 152.5);
+    let refusal =
+        mirror.client.call("viewSubscribe", json!(["candles", {"chart": {"to": 1}}])).await;
+    assert!(refusal["error"]["data"].as_str().unwrap().contains("unknown parameter"), "{refusal}");
 }

@@ -2,14 +2,21 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use prost::Message;
 use serde_json::json;
 use slotflow_sinks::FORMAT;
 
+use crate::support::views::KEY;
 use crate::support::{
     ClickHouse, Folder, Geyser, assert_holds, base58, blocks, gzip, read_capture, updates,
 };
+
+/// It has each kind of accumulator, and keys of several types.
+const KEPT_VIEW: &str = "SELECT success, block_time, accounts, count(DISTINCT fee_payer) AS payers,
+  sum(fee) AS fees, avg(CAST(fee AS DOUBLE)) AS mean, median(CAST(fee AS DOUBLE)) AS middle, max(signature) AS last
+  FROM transactions GROUP BY 1, 2, 3 ORDER BY last LIMIT 5";
 
 fn kept(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/stores/{format}"))
@@ -17,9 +24,7 @@ fn kept(format: u32) -> PathBuf {
 
 fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to.parent().unwrap()).unwrap();
-    assert!(
-        std::process::Command::new("cp").arg("-R").args([from, to]).status().unwrap().success()
-    );
+    assert!(Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -46,7 +51,13 @@ async fn a_store_of_each_format_opens_whole() {
         {
             let (folder, geyser) = (Folder::new(), Geyser::start().await);
             copy(&kept(format).join(name), &folder.path("slotflow-data"));
+            let unpacked = Command::new("tar")
+                .args(["xzf", "views.tar.gz"])
+                .current_dir(folder.path("slotflow-data"))
+                .status();
+            assert!(unpacked.unwrap().success());
             let server = folder.run(&(geyser.source() + &store)).await;
+            assert!(!server.assert_view("kept_near", KEPT_VIEW, "finalized").await.is_empty());
             assert_holds(&server, &chain).await;
             server.reach("/store/committed", chain[2].meta.slot).await;
             assert_holds(&server, &chain).await;
@@ -55,7 +66,18 @@ async fn a_store_of_each_format_opens_whole() {
                 base58(&chain[0].transactions[0].signature)
             );
             assert_eq!(server.rows(&lookup).await, [json!({"slot": chain[0].meta.slot})]);
-            assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults, 0 gaps"));
+            let said = folder.output(&["verify", "config.yaml"]).await;
+            assert!(
+                said.contains("0 faults, 0 gaps") && said.contains("compared 10 views"),
+                "{said}"
+            );
+
+            // Each view has gone on from its groups, and has read only the block in the journal.
+            for view in server.get("/views").await["views"].as_array().unwrap() {
+                server.get(&format!("/views/{}", view["name"].as_str().unwrap())).await;
+            }
+            let filled = server.metric("slotflow_view_slots_filled_total").await;
+            assert_eq!(filled, Some(10.0 * (chain[2].meta.slot - chain[1].meta.slot) as f64));
         }
     }
 }
@@ -92,13 +114,22 @@ async fn write_the_store_of_this_format() {
         [("parquet", String::new()), ("clickhouse/folder", clickhouse.store(&clickhouse.url))]
     {
         let (folder, geyser) = (Folder::new(), Geyser::start().await);
-        let server = folder.run(&(geyser.source() + &store)).await;
+        let config = geyser.source() + &store + KEY;
+        let mut server = folder.run(&config).await;
+        server.put_view("kept_near", KEPT_VIEW).await;
         geyser.finalize(&chain[..2]).await;
-        server.reach("/store/committed", chain[1].meta.slot).await;
+        server.reach("/finalized", chain[1].meta.slot).await;
+        assert!(server.terminate().await.success());
+        let server = folder.run(&config).await;
+        geyser.subscribed(2).await;
         geyser.finalize(&chain[2..]).await;
         server.reach("/finalized", chain[2].meta.slot).await;
         server.kill().await;
-        // Its journal is 64 MiB of zeros.
+        let archive = Command::new("tar")
+            .args(["czf", "views.tar.gz", "views"])
+            .current_dir(folder.path("slotflow-data"))
+            .status();
+        assert!(archive.unwrap().success());
         fs::remove_dir_all(folder.path("slotflow-data/views")).unwrap();
         copy(&folder.path("slotflow-data"), &target.join(name));
     }

@@ -34,4 +34,5 @@ mod swaps;
 mod tokens;
 mod transfers;
 mod upkeep;
+mod view_chains;
 mod views;

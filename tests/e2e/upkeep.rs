@@ -3,9 +3,10 @@
 use serde_json::json;
 use slotflow_sources::simulator::SimulatedBlock;
 
+use crate::support::views::sell_sol;
 use crate::support::{
     Backend, ClickHouse, Folder, Geyser, Node, OwnClickHouse, Spoiled, assert_holds, assert_same,
-    base58, blocks, spaced,
+    base58, blocks, eventually, spaced,
 };
 
 /// Stores each batch in a commit of its own, and stops.
@@ -233,4 +234,51 @@ async fn the_sql_command_prints_a_table_csv_or_json() {
             .await
             .contains("cannot reach a server")
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn verify_finds_a_view_that_differs_from_its_sql_and_none_where_sql_leaves_a_choice() {
+    let open = [
+        "ties: SELECT signature, success FROM transactions ORDER BY success LIMIT 2",
+        "ranks: SELECT signature FROM transactions QUALIFY row_number() OVER (PARTITION BY success ORDER BY slot) = 1",
+        "firsts: SELECT first_value(signature ORDER BY slot) AS a, last_value(signature ORDER BY slot) AS b FROM transactions",
+        "near: SELECT slot, approx_distinct(fee_payer) AS n FROM transactions GROUP BY 1 ORDER BY median(compute_units) LIMIT 2",
+    ];
+    let (views, own, other) =
+        (format!("views:\n  {}", open.join("\n  ")), Folder::new(), Folder::new());
+    store(&own, &views, &[&spaced(3, 1)]).await;
+    let said = own.output(&["verify", "config.yaml"]).await;
+    assert!(said.contains("compared 13 views"), "{said}");
+
+    let mut chain = spaced(3, 1);
+    sell_sol(&mut chain[1], 2_000_000_000, 300_000_000);
+    store(&other, &views, &[&chain]).await;
+    std::fs::remove_dir_all(own.path("slotflow-data/views")).unwrap();
+    std::fs::rename(other.path("slotflow-data/views"), own.path("slotflow-data/views")).unwrap();
+    let output = own.command(&["verify", "config.yaml"]).output().await.unwrap();
+    let said = String::from_utf8(output.stdout).unwrap();
+    let fault = "FAULT   view sol_usd: it has 1 row that its SQL does not give, and lacks 0 rows";
+    assert!(said.contains(fault) && output.status.code() == Some(1), "{said}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_has_what_views_count_of_blocks_that_retention_has_deleted() {
+    let (folder, chain) = (Folder::new(), spaced(3, 100_000));
+    let keys = "store: {retention: {age: 1h}}\nviews: {all: SELECT count(*) AS n FROM blocks}";
+    store(&folder, keys, &[&chain[..1], &chain[1..2]]).await;
+    let geyser = Geyser::start().await;
+    let server = folder.run(&(geyser.source() + keys)).await;
+    geyser.finalize(&chain[2..]).await;
+    server.reach("/finalized", chain[2].meta.slot).await;
+    let first = format!("SELECT slot FROM blocks WHERE slot = {}", chain[0].meta.slot);
+    eventually("retention", async || server.rows(&first).await.is_empty().then_some(())).await;
+    for _ in 0..2 {
+        folder.output(&["backup", "--to", "copy"]).await;
+    }
+    server.kill().await;
+    std::fs::remove_dir_all(folder.path("slotflow-data")).unwrap();
+    std::fs::rename(folder.path("copy"), folder.path("slotflow-data")).unwrap();
+    let server = folder.run(&(Geyser::start().await.source() + keys)).await;
+    assert_eq!(server.get("/views/all").await["rows"], json!([{"n": 3}]));
+    assert!(folder.output(&["verify", "config.yaml"]).await.contains("views are not compared"));
 }

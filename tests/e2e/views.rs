@@ -1,126 +1,9 @@
-//! Views: that they equal their SQL, and their life from creation to dropping.
+//! The life of views from creation to dropping, and reading them.
 
 use serde_json::{Value, json};
-use yellowstone_grpc_proto::prelude::SlotStatus;
 
-use crate::support::views::{
-    COMMITMENTS, KEY, Mirror, constructs, generated, refused, sell_sol, sorted,
-};
-use crate::support::{
-    Backend, Folder, Geyser, Node, Server, Spoiled, blocks, eventually, simulator, spaced,
-};
-
-/// Some views, each with a subscriber at every commitment.
-struct Watched {
-    mirror: Mirror,
-    views: Vec<(String, String, Vec<u64>)>,
-}
-
-impl Watched {
-    async fn new(server: &Server, views: &[(String, String)]) -> Self {
-        let mut watched = Self { mirror: Mirror::new(server).await, views: Vec::new() };
-        for (name, sql) in views {
-            let mut ids = Vec::new();
-            for commitment in COMMITMENTS {
-                ids.push(watched.mirror.follow(name, json!({"commitment": commitment})).await);
-            }
-            watched.views.push((name.clone(), sql.clone(), ids));
-        }
-        watched
-    }
-
-    /// Waits for each commitment to be at its slot, and checks every view and subscriber there.
-    async fn check(&mut self, server: &Server, slots: [Option<u64>; 3]) {
-        for (commitment, slot) in COMMITMENTS.into_iter().zip(slots) {
-            server.reach(&format!("/{commitment}"), slot).await;
-        }
-        for (name, sql, ids) in &self.views {
-            for ((commitment, slot), &id) in COMMITMENTS.into_iter().zip(slots).zip(ids) {
-                let rows = server.assert_view(name, sql, commitment).await;
-                self.mirror.reach(id, &json!(slot), &rows).await;
-                if commitment == "processed" {
-                    assert_eq!(server.listed(name).await["rows"], rows.len(), "{sql}");
-                }
-            }
-        }
-    }
-}
-
-/// A chain whose first blocks come late, with a fork that lives for a while, and two restarts.
-async fn through_a_chain(seed: u64, views: &[(String, String)], backend: Backend) {
-    let (folder, geyser, mut simulator) =
-        (Folder::new(), Geyser::start().await, simulator(seed, 25, 0.0));
-    let mut chain = vec![simulator.step().block];
-    for _ in 0..8 {
-        let parent = &chain.last().unwrap().meta;
-        let next = simulator.block(parent.slot + 3, parent);
-        chain.push(next);
-    }
-    let slot = |at: usize| Some(chain[at].meta.slot);
-    let node = Node::start(&chain[..2]).await;
-    node.spoil(|_, _| Some(Spoiled::Http(429, "retry-after: 1\r\n")));
-    let late = node.source(&format!("start: {}, end: {}", chain[0].meta.slot, chain[1].meta.slot));
-    let config = format!("{}{late}{}{KEY}", geyser.source(), backend.store());
-    let mut server = folder.run(&config).await;
-    let (early, later) = views.split_at(views.len() / 2);
-    for (name, sql) in early {
-        server.put_view(name, sql).await;
-    }
-    let mut watched = Watched::new(&server, early).await;
-    watched.check(&server, [None; 3]).await;
-
-    geyser.finalize(&chain[2..3]).await;
-    let dead = simulator.block(chain[3].meta.slot + 2, &chain[3].meta);
-    let dead_child = simulator.block(dead.meta.slot + 9, &dead.meta);
-    let confirmed = vec![chain[3].status(SlotStatus::SlotConfirmed)];
-    geyser
-        .send([chain[3].contents(), confirmed, dead.contents(), dead_child.contents()].concat())
-        .await;
-    let on_the_fork = [Some(dead_child.meta.slot), slot(3), slot(2)];
-    watched.check(&server, on_the_fork).await;
-
-    for (name, sql) in later {
-        server.put_view(name, sql).await;
-    }
-    let mut watched = Watched::new(&server, views).await;
-    node.spoil(|_, _| None);
-    server.reach("/first", chain[0].meta.slot).await;
-    server.reach("/gaps", json!([])).await;
-    watched.check(&server, on_the_fork).await;
-    geyser
-        .send([chain[4].contents(), vec![chain[4].status(SlotStatus::SlotConfirmed)]].concat())
-        .await;
-    watched.check(&server, [slot(4), slot(4), slot(2)]).await;
-    geyser
-        .send([vec![chain[4].status(SlotStatus::SlotFinalized)], chain[5].contents()].concat())
-        .await;
-    watched.check(&server, [slot(5), slot(4), slot(4)]).await;
-
-    assert!(server.terminate().await.success());
-    let server = folder.run(&config).await;
-    geyser.subscribed(2).await;
-    geyser.finalize(&chain[5..7]).await;
-    server.reach("/finalized", slot(6)).await;
-    server.kill().await;
-    let server = folder.run(&config).await;
-    geyser.subscribed(3).await;
-    let mut watched = Watched::new(&server, views).await;
-    geyser.finalize(&chain[7..8]).await;
-    geyser.send(chain[8].contents()).await;
-    watched.check(&server, [slot(8), slot(7), slot(7)]).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn promise_3_each_construct_equals_its_sql_through_forks_late_blocks_and_restarts() {
-    through_a_chain(1, &constructs(), Backend::Parquet).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn promise_3_generated_views_equal_their_sql_over_clickhouse() {
-    for seed in 0..std::env::var("SLOTFLOW_SEEDS").map_or(1, |count| count.parse().unwrap()) {
-        through_a_chain(seed + 2, &generated(seed, 8), Backend::ClickHouse).await;
-    }
-}
+use crate::support::views::{KEY, Mirror, refused, sell_sol, sorted};
+use crate::support::{Folder, Geyser, Server, blocks, eventually, simulator, spaced};
 
 async fn loaded(keys: &str) -> (Folder, Geyser, Server) {
     let (folder, geyser, mut chain) = (Folder::new(), Geyser::start().await, blocks(1, 8, 60));
@@ -356,4 +239,30 @@ async fn promise_5_a_failure_leaves_with_its_window_and_a_huge_key_or_join_stops
 
     folder.write("less.yaml", geyser.source() + "store: {drop: {tables: [logs]}}");
     assert!(folder.refusal(&["run", "less.yaml"]).await.contains("take it out of `views.json`"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_6_a_slow_view_holds_up_nothing_else() {
+    let (folder, geyser, chain) = (Folder::new(), Geyser::start().await, blocks(1, 4, 20));
+    let mut server = folder.run(&format!("{}{KEY}", geyser.source())).await;
+    let slow = |times: u32| {
+        let distance = format!("levenshtein(repeat(leader, {times}), repeat(blockhash, {times}))");
+        format!("SELECT {distance} > 0 AS far FROM blocks WHERE slot = {}", chain[0].meta.slot)
+    };
+    server.put_view("endless", &slow(20_000)).await;
+    server.put_view("slow", &slow(120)).await;
+    geyser.finalize(&chain).await;
+    server.reach("/finalized", chain[3].meta.slot).await;
+
+    let endless = server.listed("endless").await;
+    assert_eq!((&endless["status"], &endless["lag"]), (&json!("behind"), &json!(4)));
+    let sql = server.listed("program_activity").await["sql"].take();
+    server.assert_view("program_activity", sql.as_str().unwrap(), "finalized").await;
+    assert_eq!(server.set_view("endless", None).await.0, 200);
+    eventually("the view to catch up", async || {
+        (server.listed("slow").await["status"] == "live").then_some(())
+    })
+    .await;
+    assert_eq!(server.get("/views/slow").await["rows"], json!([{"far": true}]));
+    assert!(server.terminate().await.success());
 }

@@ -34,6 +34,12 @@ SELECT 'swaps' AS kind, count(*) AS n FROM swaps UNION ALL SELECT kind, count(*)
 SELECT mint, count(*) AS n FROM (SELECT mint_in AS mint FROM swaps UNION ALL SELECT mint_out FROM swaps) GROUP BY 1;
 SELECT sum(1000 / tx_index) FILTER (WHERE tx_index > 0) AS share, min(100 / tx_index) FILTER (WHERE tx_index > 0) AS least FROM transactions;
 SELECT count(*) AS n FROM swaps WHERE block_time BETWEEN now() - INTERVAL '1 second' AND now();
+SELECT s.protocol, sum(t.fee) AS fees FROM swaps s JOIN transactions t USING (signature)
+  WHERE s.block_time > now() - INTERVAL '1 second' AND t.block_time > now() - INTERVAL '1 second' GROUP BY 1;
+SELECT * FROM (SELECT signature, fee FROM transactions ORDER BY fee DESC, signature LIMIT 9 OFFSET 1) LIMIT 3 OFFSET 2;
+SELECT count(DISTINCT fee_payer) AS wallets, count(DISTINCT fee) AS fees FROM transactions WHERE block_time > now() - INTERVAL '1 second';
+SELECT fee FROM transactions ORDER BY fee LIMIT 3;
+SELECT n FROM (SELECT account, count(*) AS n FROM balances GROUP BY 1) ORDER BY n LIMIT 3;
 !keep all history! SELECT a.slot FROM swaps a JOIN swaps b ON a.pool = b.pool;
 !keep all history! SELECT t.slot FROM transactions t JOIN (SELECT pool, count(*) AS n FROM swaps GROUP BY 1) p ON p.pool = t.fee_payer;
 !without an equality! SELECT a.slot FROM blocks a, blocks b;

@@ -8,8 +8,8 @@ use arrow::temporal_conversions::timestamp_s_to_datetime;
 use http::StatusCode;
 use serde_json::{Value, json};
 use slotflow_chain::base58;
-use slotflow_query::QueryError;
 use slotflow_query::views::{CandleRead, Gaps, Market};
+use slotflow_query::{Engine, QueryError};
 use warp::Reply;
 use warp::reply::Response;
 
@@ -23,17 +23,15 @@ const LONGEST_INTERVAL: i64 = 366 * 24 * HOUR;
 const DEFAULT_LIMIT: usize = 1000;
 const MOST_POINTS: usize = 100_000;
 
-impl Read {
-    /// A mint, from its address or from a symbol that the config lists.
-    fn mint(&self, token: &str) -> Result<Option<String>, Failure> {
-        let address = base58::decode_address(token).map(|_| token.to_owned());
-        Ok(address.or(self.engine()?.catalog().directory.mint_of(token)))
-    }
+/// A mint, from its address or from a symbol that the config lists.
+fn mint(engine: &Engine, token: &str) -> Option<String> {
+    let address = base58::decode_address(token).map(|_| token.to_owned());
+    address.or(engine.catalog().directory.mint_of(token))
+}
 
-    fn known_mint(&self, token: &str) -> Result<String, Failure> {
-        let why = || format!("{token:?} is not a mint, or a symbol in the config's `tokens`");
-        self.mint(token)?.ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, why()))
-    }
+fn known_mint(engine: &Engine, token: &str) -> Result<String, Failure> {
+    let why = || format!("{token:?} is not a mint, or a symbol in the config's `tokens`");
+    mint(engine, token).ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, why()))
 }
 
 fn in_usd(mint: String, interval: i64, limit: usize) -> CandleRead {
@@ -62,12 +60,20 @@ fn interval(text: &str) -> Option<i64> {
 }
 
 pub(super) async fn candles(mut read: Read) -> Result<Response, Failure> {
-    let commitment = read.commitment()?;
-    let mut given: HashMap<_, _> = std::mem::take(&mut read.parameters).into_iter().collect();
+    let (commitment, given) = (read.commitment()?, std::mem::take(&mut read.parameters));
+    let wanted = candle_read(read.engine()?, given.into_iter().collect())?;
+    read.answer(read.engine()?.candles(wanted, commitment)).await
+}
+
+/// From the parameters of `GET /candles`.
+pub(crate) fn candle_read(
+    engine: &Engine,
+    mut given: HashMap<String, String>,
+) -> Result<CandleRead, Failure> {
     let mut wanted = in_usd(String::new(), 60, DEFAULT_LIMIT);
     match (given.remove("pool"), given.remove("token")) {
         (Some(pool), None) => (wanted.market, wanted.is_in_usd) = (Market::Pool(pool), false),
-        (None, Some(token)) => wanted.market = Market::Token(read.known_mint(&token)?),
+        (None, Some(token)) => wanted.market = Market::Token(known_mint(engine, &token)?),
         _ => return Err(Failure::bad_request("give either `pool` or `token`")),
     }
     let cursor = given.remove("cursor").map(|cursor| ("cursor".to_owned(), cursor));
@@ -80,7 +86,7 @@ pub(super) async fn candles(mut read: Read) -> Result<Response, Failure> {
         match (&name[..], &value[..]) {
             ("quote", "usd" | "USD") => wanted.is_in_usd = true,
             ("quote", token) => {
-                (wanted.quote, wanted.is_in_usd) = (Some(read.known_mint(token)?), false)
+                (wanted.quote, wanted.is_in_usd) = (Some(known_mint(engine, token)?), false)
             }
             ("interval", text) => {
                 wanted.interval =
@@ -106,7 +112,7 @@ pub(super) async fn candles(mut read: Read) -> Result<Response, Failure> {
             }
         }
     }
-    read.answer(read.engine()?.candles(wanted, commitment)).await
+    Ok(wanted)
 }
 
 fn times(rows: &RecordBatch) -> &[i64] {
@@ -140,7 +146,7 @@ pub(super) async fn chart_data(mut read: Read) -> Result<Response, Failure> {
     };
     let untracked =
         || Failure::new(StatusCode::NOT_FOUND, format!("{shown} is not currently tracked!"));
-    let (mint, _turn) = (read.mint(token)?.ok_or_else(untracked)?, read.admit()?);
+    let (mint, _turn) = (mint(read.engine()?, token).ok_or_else(untracked)?, read.admit()?);
 
     let first = match read.engine()?.candles(in_usd(mint.clone(), HOUR, 1), commitment).await {
         Err(QueryError::NoTrades) => return Err(untracked()),
@@ -182,7 +188,8 @@ pub(super) async fn chart_data(mut read: Read) -> Result<Response, Failure> {
 }
 
 pub(super) async fn token(token: String, mut read: Read) -> Result<Response, Failure> {
-    let (commitment, mint, _turn) = (read.commitment()?, read.known_mint(&token)?, read.admit()?);
+    let (commitment, mint, _turn) =
+        (read.commitment()?, known_mint(read.engine()?, &token)?, read.admit()?);
     // A mint is base58, so it cannot end the string.
     let found = read
         .engine()?

@@ -83,7 +83,7 @@ pub(crate) fn write_rows(body: Vec<u8>, batches: &[RecordBatch]) -> Result<Vec<u
     Ok(writer.into_inner())
 }
 
-pub(super) fn rows_as_json(batches: &[RecordBatch]) -> Result<Vec<serde_json::Value>, QueryError> {
+pub(crate) fn rows_as_json(batches: &[RecordBatch]) -> Result<Vec<serde_json::Value>, QueryError> {
     serde_json::from_slice(&write_rows(Vec::new(), batches)?).map_err(|_| QueryError::Crashed)
 }
 

@@ -6,9 +6,9 @@ use warp::Reply;
 use warp::reply::Response;
 
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     status: StatusCode,
-    why: String,
+    pub(crate) why: String,
 }
 
 impl Failure {

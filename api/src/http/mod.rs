@@ -18,7 +18,8 @@ use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
-pub(crate) use self::encode::write_rows;
+pub(crate) use self::candles::candle_read;
+pub(crate) use self::encode::{rows_as_json, write_rows};
 use self::failure::Failure;
 use crate::Services;
 use crate::websocket::rpc::{LARGEST_REQUEST, Session};

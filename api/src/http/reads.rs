@@ -93,6 +93,7 @@ pub(super) fn describe(published: &Published) -> serde_json::Value {
             slots_done as f64 / (slots_done + slots_left).max(1) as f64,
         ),
         Status::Live => (totals.error().map_or("live", |_| "error"), totals.error(), Some(0), 1.0),
+        &Status::Behind { blocks } => ("behind", None, Some(blocks), 1.0),
         Status::Stopped(why) => ("stopped", Some(why.clone()), None, 0.0),
     };
     let columns: Vec<_> = view.schema.fields().iter().map(|field| field.name()).collect();

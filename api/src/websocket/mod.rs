@@ -3,6 +3,7 @@
 //! tungstenite reads the client's frames. Ours are written by the [`outbox`], which shares payloads
 //! between clients and puts many in one write.
 
+mod candles;
 mod options;
 mod outbox;
 mod replay;

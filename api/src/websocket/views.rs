@@ -10,17 +10,18 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use slotflow_chain::{Commitment, Slot};
 use slotflow_dataflow::live::{Outgoing, Outlet};
-use slotflow_query::views::{Followed, Follower};
+use slotflow_query::views::{CandleRead, Followed, Follower};
 use slotflow_query::{Engine, QueryError};
 
+use super::candles;
 use super::outbox::Outbox;
 use super::rpc::{NOTIFICATION_RESULT, NOTIFICATION_TAIL};
 use crate::http::write_rows;
 
 pub(super) const NOTIFICATION_HEAD: &str =
     r#"{"jsonrpc":"2.0","method":"viewNotification","params":{"subscription":"#;
-const DIFF: &str = "diff";
-const RETRY: Duration = Duration::from_millis(200);
+pub(super) const DIFF: &str = "diff";
+pub(super) const RETRY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an object")]
@@ -29,6 +30,7 @@ struct Options {
     #[serde(alias = "filters")]
     filter: BTreeMap<String, Value>,
     after: Option<String>,
+    chart: Option<BTreeMap<String, Value>>,
 }
 
 /// What a subscriber has asked for.
@@ -38,6 +40,7 @@ pub(super) struct Request {
     commitment: Commitment,
     filters: Vec<(String, String)>,
     after: Option<Cursor>,
+    chart: Option<CandleRead>,
 }
 
 /// A feed, the number of its next delta, and the slot that the one before brought.
@@ -72,7 +75,7 @@ impl Request {
         };
         let options: Option<Options> =
             serde_json::from_value(options.into()).map_err(|error| format!("options: {error}"))?;
-        let Options { commitment, filter, after } = options.unwrap_or_default();
+        let Options { commitment, filter, after, chart } = options.unwrap_or_default();
         let text = |(key, value): (String, Value)| {
             (key, value.as_str().map_or_else(|| value.to_string(), str::to_owned))
         };
@@ -85,7 +88,13 @@ impl Request {
         if matches!(follower.followed, Followed::View(view) if view.schema.index_of(DIFF).is_ok()) {
             return Err(format!("a view with a column named `{DIFF}` cannot be subscribed to"));
         }
-        Ok(Self { name, commitment, filters, after })
+        if chart.is_some() && (name != candles::VIEW || !filters.is_empty() || after.is_some()) {
+            return Err("options: `chart` is for `candles`, without `filter` or `after`".into());
+        }
+        let chart =
+            chart.map(|given| candles::newest(engine, given.into_iter().map(text).collect()));
+        let chart = chart.transpose().map_err(|why| format!("options: chart: {why}"))?;
+        Ok(Self { name, commitment, filters, after, chart })
     }
 
     /// Sends notifications until something fails.
@@ -101,6 +110,9 @@ impl Request {
             let payload = [head.as_bytes(), payload, NOTIFICATION_TAIL.as_bytes()].concat().into();
             outbox.deliver(&mut vec![Outgoing { subscription: None, payload, cause: id }]);
         };
+        if let Some(read) = &self.chart {
+            return candles::follow(read, *commitment, &engine, send).await;
+        }
         loop {
             let mut follower = engine.follower(name, filters, *commitment)?;
             if !cursor.is_some_and(|cursor| follower.resume(cursor.feed, cursor.next)) {
@@ -119,7 +131,7 @@ impl Request {
                 }
                 send(&payload("snapshot", slot, &rows, &follower, &mut cursor)?);
             }
-            while let Some((slot, rows, diffs)) = follower.next().await? {
+            while let Some((slot, rows, diffs)) = follower.next(&engine).await? {
                 send(&payload(
                     "changes",
                     slot,

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slotflow_chain::describe;
-use slotflow_query::views::{Published, Status};
 use slotflow_query::{Engine, Unstored};
 use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError};
 use tokio::task::block_in_place;
@@ -130,10 +129,9 @@ impl Committer {
             return;
         }
         let commits = self.store.committed().commits;
-        // A view that is being filled still needs what retention would delete.
-        let is_filling = |view: &Arc<Published>| matches!(view.status, Status::Filling { .. });
+        // A view that is catching up may still need what retention would delete.
         if self.retention != Retention::default()
-            && self.engine.catalog().views().values().any(is_filling)
+            && self.engine.catalog().views().values().any(|view| view.status.is_catching_up())
         {
             return;
         }

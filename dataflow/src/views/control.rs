@@ -11,10 +11,7 @@ use slotflow_sinks::views::{ShelfError, Shelves, load_definitions, save_definiti
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, oneshot};
 
-use super::{Keeper, Order};
-
-/// DataFusion walks an expression recursively. Only the pages that it touches are used.
-const STACK: usize = 256 << 20;
+use super::{Keeper, Order, STACK};
 
 /// What the config says of views.
 #[derive(Debug, Clone, Default)]
@@ -121,6 +118,11 @@ impl ViewControl {
         *made = wanted;
         self.ask(|done| Order::Define(views, done)).await;
         Ok(before.is_some())
+    }
+
+    /// Has the thread end, where there is no history to do so.
+    pub fn stop(&self) {
+        _ = self.orders.send(Order::Stop);
     }
 
     async fn compile(

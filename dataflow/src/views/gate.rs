@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use slotflow_operators::groups::{Bytes, unpack};
+use slotflow_operators::groups::{Accumulator, Bytes, pack, unpack};
 use slotflow_query::views::Update;
 
 /// So many rows can fall out of a top before its input has to be read again.
@@ -13,7 +13,7 @@ const SPARE: usize = 64;
 struct Top {
     /// Each row, with its state and its copies.
     admitted: BTreeMap<Box<[u8]>, (Bytes, i64)>,
-    /// Exactly the rows below this are admitted.
+    /// Exactly the rows below this are admitted, though the last of them may have more copies.
     bar: Option<Box<[u8]>>,
 }
 
@@ -27,6 +27,17 @@ pub(super) struct Gate {
 impl Gate {
     pub(super) fn new(wanted: usize) -> Self {
         Self { wanted, tops: HashMap::default(), is_short: false }
+    }
+
+    /// Takes the state of a top that was worked out before, and gives its rows.
+    pub(super) fn resume(&mut self, key: Bytes, top: &[u8]) -> Vec<Update> {
+        let top = unpack(top);
+        let single = |row: &[u8]| pack(&vec![Accumulator::Least(vec![row.into()])]);
+        let passed = self.pass(top[0].kept().map(|row| ((key.clone(), single(row)), 1)).collect());
+        if let Some(last) = top[0].kept().nth(self.wanted.saturating_sub(1)) {
+            self.tops.entry(key).or_default().bar = Some([last, &[0]].concat().into());
+        }
+        passed
     }
 
     /// Takes updates of single rows, and gives those that the top-k needs.
@@ -54,7 +65,8 @@ impl Gate {
         for ((key, _), _) in &passed {
             match self.tops.get(key) {
                 Some(Top { admitted, bar: Some(_) }) => {
-                    self.is_short |= admitted.len() < self.wanted
+                    let lacks_copies = admitted.last_key_value().is_some_and(|(_, it)| it.1 < 0);
+                    self.is_short |= lacks_copies || admitted.len() < self.wanted
                 }
                 Some(Top { admitted, .. }) if admitted.is_empty() => _ = self.tops.remove(key),
                 _ => {}

@@ -58,10 +58,13 @@ fn as_changes(part: usize, updates: &[Update]) -> impl Iterator<Item = Change> {
 
 impl Graph {
     /// Works all parts out from the leaves in `groups`. Also gives how their groups differ from those there.
+    ///
+    /// If `groups` has all parts, a top-k begins from its own, and so need not read all of its input.
     pub(super) fn load(
         view: &Arc<View>,
         groups: &Groups,
         most_bytes: usize,
+        has_all_parts: bool,
     ) -> Result<(Self, Vec<Change>), Fault> {
         let mut graph = Self {
             view: view.clone(),
@@ -79,11 +82,17 @@ impl Graph {
             }
             let current = groups.with([Layer::new(changes.clone()).into()]);
             let room = most_bytes.saturating_sub(graph.bytes());
-            node.load(view, &current, &joined, &mut graph.failures, room).map_err(|fault| {
-                match fault {
-                    Fault::Memory(_) => Fault::Memory(most_bytes / 1_000_000),
-                    other => other,
-                }
+            let loaded = match node.gate.as_mut().filter(|_| has_all_parts) {
+                Some(gate) => groups.range(keys_of(part)).try_for_each(|group| {
+                    let (key, top) = group?;
+                    node.stage.add(0, gate.resume(key[1..].into(), &top));
+                    Ok(())
+                }),
+                None => node.load(view, &current, &joined, &mut graph.failures, room),
+            };
+            loaded.map_err(|fault| match fault {
+                Fault::Memory(_) => Fault::Memory(most_bytes / 1_000_000),
+                other => other,
             })?;
             let mut updates = node.stage.run();
             graph.nodes.push(node);

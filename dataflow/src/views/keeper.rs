@@ -1,93 +1,37 @@
-//! The thread that takes each step of the chain through every view, and then gives both to the catalog.
+//! Gives each step of the chain to every view, and then gives the step and the views to the catalog.
+//!
+//! It waits only so long for a view. One that is late is shown as behind until it has caught up.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use slotflow_chain::tables::BlockRows;
-use slotflow_chain::{Commitment, Slot, describe};
+use slotflow_chain::{Commitment, describe};
 use slotflow_query::views::{Changes, Delta, View};
 use slotflow_query::{Change, Engine, QueryError};
 use slotflow_sinks::views::Shelves;
 use tokio::runtime::Handle;
 
-use super::maintained::Maintained;
-use super::{Fault, Order, Partial};
+use super::backfills::Backfills;
+use super::runner::{Report, Runner, Task};
+use super::tip::Tip;
+use super::{Fault, Order, Partial, record};
 use crate::AbortOnPanic;
 
+/// How long a step waits for a view. The sources can be some seconds ahead before they wait.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// The same where no live feed is waiting.
+const LONG_PATIENCE: Duration = Duration::from_secs(10);
 /// After a crash, a view reads at most this much of history again.
 const FLUSH_EVERY: Duration = Duration::from_secs(30);
-const FLUSH_BYTES: usize = 8 << 20;
 /// How long blocks are kept for a follower of a table to come back.
 const LINGER: Duration = Duration::from_secs(60);
 /// A view that joins tables is filled again when no block has been added to for this long.
 const TOP_UPS_END: Duration = Duration::from_secs(5);
 const MOST_READS: usize = 2;
+const TICK: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(2);
-
-/// The blocks that are not finalized.
-#[derive(Default)]
-pub(super) struct Tip {
-    pub(super) recent: VecDeque<(Slot, Arc<BlockRows>)>,
-    pub(super) confirmed: usize,
-    finalized: Option<Slot>,
-    has_undone_confirmed: bool,
-}
-
-impl Tip {
-    pub(super) fn count(&self, level: Commitment) -> usize {
-        [self.recent.len(), self.confirmed, 0][level as usize]
-    }
-
-    pub(super) fn slot(&self, level: Commitment) -> Option<Slot> {
-        self.recent
-            .iter()
-            .take(self.count(level))
-            .next_back()
-            .map(|(slot, _)| *slot)
-            .max(self.finalized)
-    }
-
-    /// The commitments that the latest undo was of.
-    pub(super) fn undone_at(&self) -> &'static [Commitment] {
-        &Commitment::ALL[..1 + usize::from(self.has_undone_confirmed)]
-    }
-
-    /// Returns the block's rows, the commitments that they come to or go from, and 1 or -1 for which.
-    fn take(&mut self, change: &Change) -> Option<(Arc<BlockRows>, &'static [Commitment], i64)> {
-        let all = &Commitment::ALL;
-        Some(match change {
-            Change::Apply(header, rows) => {
-                self.recent.push_back((header.slot, rows.clone()));
-                (rows.clone(), &all[..1], 1)
-            }
-            Change::Undo => {
-                let (_, rows) = self.recent.pop_back()?;
-                self.has_undone_confirmed = self.confirmed > self.recent.len();
-                self.confirmed = self.confirmed.min(self.recent.len());
-                (rows, self.undone_at(), -1)
-            }
-            Change::Confirm => {
-                self.confirmed += 1;
-                (self.recent.get(self.confirmed - 1)?.1.clone(), &all[1..2], 1)
-            }
-            Change::Finalize(entry) => {
-                (self.confirmed, self.finalized) =
-                    (self.confirmed - 1, self.finalized.max(Some(entry.header.slot)));
-                (self.recent.pop_front()?.1, &all[2..], 1)
-            }
-            Change::Lose => {
-                self.confirmed -= 1;
-                (self.recent.pop_front()?.1, &all[..2], -1)
-            }
-            Change::Backfill(entry, rows) => {
-                self.finalized = self.finalized.max(Some(entry.header.slot));
-                (rows.clone(), all, 1)
-            }
-        })
-    }
-}
 
 /// What the thread is made from.
 pub(crate) struct Keeper {
@@ -101,11 +45,15 @@ pub(crate) struct Keeper {
 
 struct Running {
     keeper: Keeper,
-    views: BTreeMap<String, Maintained>,
+    /// Orders that have come, and are yet to be carried out.
+    waiting: VecDeque<Order>,
+    backfills: Backfills,
+    views: BTreeMap<String, Runner>,
     tip: Tip,
-    tickets: u64,
     reads: usize,
+    stepped: Instant,
     flushed: Instant,
+    applied: Option<Instant>,
     followed: Option<Instant>,
     topped_up: Option<Instant>,
 }
@@ -114,30 +62,27 @@ impl Keeper {
     /// Runs until it is told to stop, and leaves all that is finalized on disk.
     pub(crate) fn run(self) {
         let _abort = AbortOnPanic;
-        let tip = Tip { finalized: self.engine.catalog().coverage().last(), ..Tip::default() };
         let mut running = Running {
+            tip: Tip::above(self.engine.catalog().coverage().last()),
             keeper: self,
+            waiting: VecDeque::new(),
+            backfills: Backfills::default(),
             views: BTreeMap::new(),
-            tip,
-            tickets: 0,
             reads: 0,
+            stepped: Instant::now(),
             flushed: Instant::now(),
+            applied: None,
             followed: None,
             topped_up: None,
         };
         loop {
-            match running.keeper.orders.recv_timeout(RETRY) {
-                Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => {
-                    return running.flush(true);
-                }
-                Ok(order) => running.obey(order),
-                Err(RecvTimeoutError::Timeout) => {}
+            let next = || running.keeper.orders.recv_timeout(TICK).ok();
+            match running.waiting.pop_front().or_else(next) {
+                Some(Order::Stop) => return running.stop(),
+                Some(order) => running.obey(order),
+                None => {}
             }
-            if running.topped_up.take_if(|at| at.elapsed() > TOP_UPS_END).is_some() {
-                running.refill(|view| view.joins_tables);
-            }
-            running.flush(running.flushed.elapsed() >= FLUSH_EVERY);
-            running.read_history();
+            running.do_what_is_due();
         }
     }
 }
@@ -145,43 +90,47 @@ impl Keeper {
 impl Running {
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Steps(steps) => {
-                let (changes, _in_flight): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
-                if self.follow(&changes) {
-                    self.topped_up = Some(Instant::now());
-                    self.doubt(|view| view.joins_tables);
+            Order::Steps(mut steps) => {
+                self.waiting.extend(self.keeper.orders.try_iter());
+                let is_steps = |order: &mut Order| matches!(order, Order::Steps(_));
+                while let Some(Order::Steps(more)) = self.waiting.pop_front_if(is_steps) {
+                    steps.extend(more);
                 }
-                self.publish(changes);
+                let (changes, _in_flight): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
+                let changes = self.backfills.sift(changes, &self.tip);
+                if !changes.is_empty() {
+                    self.step(changes);
+                }
             }
             Order::Define(views, done) => {
                 self.views.retain(|name, own| {
-                    own.stopped.is_none()
+                    !own.has_stopped()
                         && views.get(name).is_some_and(|it| it.identity == own.view.identity)
                 });
                 self.discard(|name| !views.contains_key(name));
                 self.open(views.into_values());
                 _ = done.send(());
             }
-            Order::Filled { ticket, found } => {
-                self.reads -= 1;
-                let Some(view) = self.views.values_mut().find(|view| view.ticket == Some(ticket))
-                else {
-                    return;
-                };
-                view.ticket = None;
-                view.attempt(|view| match found {
-                    Err(Fault::Query(QueryError::Store(_))) => Ok(()),
-                    found => found.and_then(|(slots, partial)| view.fill(slots, &partial)),
-                });
+            Order::Reported(id, report) => {
+                self.hear(id, report);
                 self.publish(Vec::new());
             }
+            Order::Filled(id, found) => {
+                self.reads -= 1;
+                if let Some(view) = self.views.values_mut().find(|view| view.id == id) {
+                    view.send(Task::Filled(found));
+                }
+                // A view that is given no task holds an old shelf, and so all that the others write.
+                if self.stepped.elapsed() > TICK {
+                    self.step(Vec::new());
+                }
+            }
             Order::Flush(done) => {
-                self.flush(true);
+                self.flush();
                 _ = done.send(());
             }
             Order::Redecoding(done) => {
                 self.doubt(reads_decoded);
-                self.flush(true);
                 _ = done.send(());
             }
             Order::Redecoded(done) => {
@@ -192,78 +141,105 @@ impl Running {
         }
     }
 
-    /// Returns whether a block came that adds to an earlier copy of itself.
-    fn follow(&mut self, changes: &[Change]) -> bool {
-        let (tables, mut is_topped_up) = (self.keeper.engine.catalog().table_feed(), false);
+    fn do_what_is_due(&mut self) {
+        if self.backfills.are_due() {
+            let changes = self.backfills.take();
+            self.step(changes);
+        }
+        if self.topped_up.take_if(|at| at.elapsed() > TOP_UPS_END).is_some() {
+            self.refill(|view| view.joins_tables);
+        }
+        if self.flushed.elapsed() >= FLUSH_EVERY {
+            self.flush();
+        }
+        let given_up = self.views.extract_if(.., |_, own| own.has_ended());
+        let given_up: Vec<_> = given_up.map(|(_, own)| own.view.clone()).collect();
+        if !given_up.is_empty() {
+            self.open(given_up.into_iter());
+        }
+        self.read_history();
+    }
+
+    fn step(&mut self, changes: Vec<Change>) {
+        self.stepped = Instant::now();
+        if changes.iter().any(|change| matches!(change, Change::Apply(..))) {
+            self.applied = Some(self.stepped);
+        }
+        let backfills = || changes.iter().filter(|change| matches!(change, Change::Backfill(..)));
+        if backfills().filter_map(Change::rows).any(|rows| !rows.is_whole()) {
+            self.topped_up = Some(self.stepped);
+            self.doubt(|view| view.joins_tables);
+        }
+        let has_backfills = backfills().next().is_some();
+        let shared = Arc::<[Change]>::from(&changes[..]);
+        self.views.values_mut().for_each(|view| view.send(Task::Steps(shared.clone())));
+        // Backfills come as fast as they are taken, so they also wait for a view that is filling.
+        self.wait_for(|view| has_backfills || view.is_live());
+        self.feed_tables(&changes);
+        self.publish(changes);
+    }
+
+    fn feed_tables(&mut self, changes: &[Change]) {
+        let tables = self.keeper.engine.catalog().table_feed();
         self.followed.take_if(|at| at.elapsed() > LINGER);
         if Arc::strong_count(tables) > 1 {
             self.followed = Some(Instant::now());
         }
-        let is_backfill = |change: &Change| matches!(change, Change::Backfill(..));
-        // The recent blocks are worked out again for a backfill, so those that come together go in together.
-        for run in changes.chunk_by(|a, b| is_backfill(a) && is_backfill(b)) {
-            let mut backfills = Vec::new();
-            for change in run {
-                if let Change::Backfill(entry, rows) = change {
-                    backfills.push((entry.header.slot, rows.clone()));
-                    is_topped_up |= !rows.is_whole();
+        for change in changes {
+            let Some((rows, levels, sign)) =
+                self.tip.take(change).filter(|_| self.followed.is_some())
+            else {
+                tables.skip();
+                continue;
+            };
+            let delta = |&level: &Commitment| {
+                Delta::new(level, self.tip.slot(level), Changes::Block(rows.clone(), sign))
+            };
+            levels.iter().map(delta).for_each(|delta| tables.push(delta));
+        }
+    }
+
+    /// Waits for some views to finish their tasks, except those that are late already.
+    fn wait_for(&mut self, is_meant: impl Fn(&Runner) -> bool) {
+        let has_feed = self.applied.is_some_and(|at| at.elapsed() < LONG_PATIENCE);
+        let deadline = Instant::now() + if has_feed { PATIENCE } else { LONG_PATIENCE };
+        let is_awaited = |view: &Runner| view.is_busy() && !view.is_late && is_meant(view);
+        let is_report = |order: &Order| matches!(order, Order::Reported(..));
+        let (reports, others) = self.waiting.drain(..).partition::<VecDeque<_>, _>(is_report);
+        let mut reports = reports.into_iter();
+        self.waiting = others;
+        while reports.len() > 0 || self.views.values().any(is_awaited) {
+            let left = deadline.saturating_duration_since(Instant::now());
+            match reports.next().or_else(|| self.keeper.orders.recv_timeout(left).ok()) {
+                Some(Order::Reported(id, report)) => self.hear(id, report),
+                Some(order) => self.waiting.push_back(order),
+                None => {
+                    self.views.values_mut().for_each(|view| view.is_late |= is_awaited(view));
                 }
-                match self.tip.take(change).filter(|_| self.followed.is_some()) {
-                    Some((rows, levels, sign)) => {
-                        let delta = |&level: &Commitment| {
-                            Delta::new(
-                                level,
-                                self.tip.slot(level),
-                                Changes::Block(rows.clone(), sign),
-                            )
-                        };
-                        levels.iter().map(delta).for_each(|delta| tables.push(delta));
-                    }
-                    None => tables.skip(),
-                }
-            }
-            for view in self.views.values_mut() {
-                view.attempt(|view| {
-                    if backfills.is_empty() {
-                        view.follow(&run[0], &self.tip)
-                    } else {
-                        view.insert(&backfills, &self.tip)
-                    }
-                });
             }
         }
-        is_topped_up
+    }
+
+    fn hear(&mut self, id: u64, report: Report) {
+        if let Some(view) = self.views.values_mut().find(|view| view.id == id) {
+            view.hear(report);
+        }
     }
 
     fn publish(&mut self, changes: Vec<Change>) {
-        for view in self.views.values_mut() {
-            view.attempt(|view| {
-                view.start(&self.keeper, || self.keeper.engine.catalog().coverage())
-            });
-        }
-        let published =
-            self.views.iter().map(|(name, view)| (name.clone(), view.published().into()));
+        let published = self.views.iter().map(|(name, view)| (name.clone(), view.published()));
         self.keeper.engine.catalog().apply(changes, published.collect());
-        self.views
-            .values()
-            .filter(|view| view.stopped.is_none())
-            .for_each(|view| view.feed.announce());
+        self.views.values().for_each(Runner::announce);
     }
 
     /// Opens those that are not running.
     fn open(&mut self, views: impl Iterator<Item = Arc<View>>) {
         let history = self.keeper.engine.catalog().coverage();
         for view in views {
-            let name = view.name.clone();
-            if !self.views.contains_key(&name) {
-                match Maintained::open(view, &self.keeper.shelves, &history, &self.tip) {
-                    Ok(opened) => _ = self.views.insert(name, opened),
-                    Err(fault) => {
-                        tracing::error!("cannot open the view {name}: {}", describe(&fault))
-                    }
-                }
-            }
+            let start = || Runner::start(view.clone(), &self.keeper, &history, &self.tip);
+            self.views.entry(view.name.clone()).or_insert_with(start);
         }
+        self.wait_for(Runner::is_opening);
         self.publish(Vec::new());
     }
 
@@ -274,9 +250,11 @@ impl Running {
     }
 
     /// Has some views begin again at the next start, unless they have by then.
-    fn doubt(&mut self, is_meant: impl Fn(&View) -> bool) {
-        for own in self.views.values_mut().filter(|own| is_meant(&own.view)) {
-            (own.is_doubted, own.is_dirty) = (true, true);
+    fn doubt(&self, is_meant: impl Fn(&View) -> bool) {
+        for (name, _) in self.views.iter().filter(|(_, own)| is_meant(&own.view)) {
+            if let Err(error) = record::doubt(name, &self.keeper.shelves) {
+                tracing::error!("cannot mark the view {name} to be filled again: {error}");
+            }
         }
     }
 
@@ -288,39 +266,36 @@ impl Running {
         self.open(meant.into_iter());
     }
 
-    fn flush(&mut self, all: bool) {
-        let is_due = |view: &&mut Maintained| {
-            view.is_dirty && (all || view.writer.unflushed() > FLUSH_BYTES)
-        };
-        let mut has_written = false;
-        for view in self.views.values_mut().filter(is_due) {
-            has_written = true;
-            view.attempt(|view| {
-                view.flush(&self.keeper.shelves, &self.keeper.engine.catalog().coverage())
-            });
+    fn flush(&mut self) {
+        self.flushed = Instant::now();
+        self.views.values_mut().for_each(|view| view.send(Task::Flush));
+        self.wait_for(Runner::is_live);
+        self.publish(Vec::new());
+    }
+
+    fn stop(mut self) {
+        let changes = self.backfills.take();
+        self.step(changes);
+        for view in self.views.values_mut() {
+            view.end();
+            view.is_late = false;
         }
-        if all {
-            self.flushed = Instant::now();
-        }
-        if has_written {
-            for view in self.views.values_mut() {
-                self.keeper.shelves.renew(&mut view.writer.finalized.shelf);
-            }
-            self.publish(Vec::new());
-        }
+        self.applied = None;
+        self.wait_for(|_| true);
     }
 
     /// Has the next slots read for the views that lack some. Those with the newest go first.
+    ///
+    /// The catalog has just the steps that the views have been sent, so a read does too.
     fn read_history(&mut self) {
         while self.reads < MOST_READS {
             let wanting = self.views.values_mut().filter_map(|view| Some((view.wanted()?, view)));
             let Some((slots, own)) = wanting.max_by_key(|(slots, _)| *slots.end()) else { return };
-            (self.tickets, self.reads) = (self.tickets + 1, self.reads + 1);
-            own.ticket = Some(self.tickets);
-            let (ticket, view, orders) =
-                (self.tickets, own.view.clone(), self.keeper.own_orders.clone());
-            let name = view.name.clone();
-            let read = self.keeper.engine.read_tables(view, slots, Partial::new);
+            self.reads += 1;
+            own.send(Task::Reading);
+            let (id, name, orders) =
+                (own.id, own.view.name.clone(), self.keeper.own_orders.clone());
+            let read = self.keeper.engine.read_tables(own.view.clone(), slots, Partial::new);
             self.keeper.runtime.spawn(async move {
                 let found =
                     read.await.map_err(Fault::from).and_then(|(slots, it)| Ok((slots, it?)));
@@ -328,7 +303,7 @@ impl Running {
                     tracing::warn!("cannot fill the view {name} yet: {}", describe(error));
                     tokio::time::sleep(RETRY).await;
                 }
-                _ = orders.send(Order::Filled { ticket, found });
+                _ = orders.send(Order::Filled(id, found));
             });
         }
     }

@@ -1,194 +1,166 @@
 //! One view as it follows the chain: what it still lacks of history, and what its subscribers are told.
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use slotflow_chain::tables::BlockRows;
-use slotflow_chain::{Commitment, Coverage, Slot, SlotSet, describe};
-use slotflow_query::Change;
-use slotflow_query::views::{Changes, Delta, Feed, Layer, Published, Status, Totals, View};
+use slotflow_chain::{Commitment, Coverage, Slot, SlotSet};
+use slotflow_query::views::{Changes, Delta, Feed, Layer, Published, Status, View};
+use slotflow_query::{Change, QueryError};
 use slotflow_sinks::views::Shelves;
 
-use super::keeper::{Keeper, Tip};
+use super::record::{RECORD, Record, Saved};
+use super::tip::Tip;
 use super::writer::Writer;
-use super::{Fault, Partial};
+use super::{Fault, Found, Partial};
 
-/// Above the keys of all groups.
-const RECORD: &[u8] = &[255];
-const FEED_BYTES: usize = 12 << 20;
+const FLUSH_BYTES: usize = 4 << 20;
+const BACKFILLS_AT_ONCE: usize = 32;
 
-/// What the groups on disk stand for.
-#[derive(Default, Serialize, Deserialize)]
-struct Record {
-    identity: String,
-    /// They have all of this that is not `missing`.
-    coverage: Coverage,
-    missing: SlotSet,
-    totals: Totals,
+/// What a view is opened with.
+pub(super) struct Start {
+    pub(super) view: Arc<View>,
+    pub(super) saved: Saved,
+    pub(super) feed: Arc<Feed>,
+    pub(super) history: Coverage,
+    pub(super) tip: Tip,
+    pub(super) shelves: Shelves,
+    pub(super) most_bytes: usize,
 }
 
 pub(super) struct Maintained {
-    pub(super) view: Arc<View>,
-    pub(super) writer: Writer,
-    pub(super) feed: Arc<Feed>,
+    view: Arc<View>,
+    writer: Writer,
+    feed: Arc<Feed>,
+    shelves: Shelves,
+    most_bytes: usize,
+    tip: Tip,
     /// One for each recent block.
     partials: VecDeque<Partial>,
+    /// All that it has been given or is `missing`.
+    history: Coverage,
     missing: SlotSet,
     slots_done: Slot,
-    /// That of the slots which are being read for it.
-    pub(super) ticket: Option<u64>,
-    pub(super) stopped: Option<String>,
-    /// Whether what is on disk is behind.
-    pub(super) is_dirty: bool,
-    /// History has changed under it, so its groups are of no use after a restart.
-    pub(super) is_doubted: bool,
-}
-
-impl Record {
-    /// The slots of `history` that are not in the groups, unless those cannot be brought up to it.
-    fn lacks(mut self, history: &Coverage) -> Option<(SlotSet, Totals)> {
-        let mut held = self.coverage.slots();
-        self.missing.intervals().for_each(|(first, last)| held.remove(first..=last));
-        for part in history.parts() {
-            let extent = self.coverage.extent(&part.filter);
-            for (first, last) in part
-                .slots
-                .intervals()
-                .flat_map(|(first, last)| extent.covered().missing(first..=last))
-            {
-                // Nothing says which of a slot's rows were added later.
-                if held.overlaps(first..=last) {
-                    return None;
-                }
-                self.missing.insert(first..=last);
-            }
-        }
-        history.includes(&self.coverage).then_some((self.missing, self.totals))
-    }
+    /// No slot that is being read for it has been added to since.
+    pub(super) is_read_whole: bool,
+    /// It has all of history, and the recent blocks over that.
+    is_live: bool,
+    /// What is on disk is behind.
+    is_dirty: bool,
 }
 
 impl Maintained {
-    /// Goes on from what is on disk, if that is of use, and otherwise begins afresh.
-    pub(super) fn open(
-        view: Arc<View>,
-        shelves: &Shelves,
-        history: &Coverage,
-        tip: &Tip,
-    ) -> Result<Self, Fault> {
-        let saved = shelves.get(&view.name)?.get(RECORD)?;
-        let saved = saved.and_then(|text| serde_json::from_slice::<Record>(&text).ok());
-        let saved = saved
-            .filter(|record| record.identity == view.identity)
-            .and_then(|it| it.lacks(history));
-        let is_new = saved.is_none();
-        if is_new {
-            shelves.retain(|name| name != view.name)?;
-        }
-        let (missing, totals) = saved.unwrap_or_else(|| (history.slots(), Totals::default()));
+    pub(super) fn open(start: Start) -> Result<Self, Fault> {
+        let Start { view, saved: Saved { shelf, record }, feed, history, tip, shelves, most_bytes } =
+            start;
+        let is_new = record.is_none();
+        let Record { missing, totals, has_all_parts, .. } =
+            record.unwrap_or_else(|| Record { missing: history.slots(), ..Record::default() });
+        let partials = tip.recent.iter().map(|(_, rows)| Partial::of_blocks(&view, &[rows]));
         let mut opened = Self {
-            writer: Writer::new(view.clone(), shelves.get(&view.name)?, totals),
+            partials: partials.collect::<Result<_, _>>()?,
+            writer: Writer::new(view.clone(), shelf, totals),
             view,
-            feed: Feed::new(FEED_BYTES),
-            partials: VecDeque::new(),
+            feed,
+            shelves,
+            most_bytes,
+            tip,
+            history,
             missing,
             slots_done: 0,
-            ticket: None,
-            stopped: None,
-            is_dirty: is_new,
-            is_doubted: false,
+            is_read_whole: false,
+            is_live: false,
+            is_dirty: false,
         };
-        opened.attempt(|own| {
-            own.partials = tip
-                .recent
-                .iter()
-                .map(|(_, rows)| Partial::of_block(&own.view, rows))
-                .collect::<Result<_, _>>()?;
-            if is_new { own.add_finalized(&Partial::first(&own.view)) } else { Ok(()) }
-        });
+        if is_new {
+            opened.add_finalized(&Partial::first(&opened.view))?;
+        } else if has_all_parts {
+            opened.writer.load_graph(most_bytes, true)?;
+        }
+        opened.go_live()?;
         Ok(opened)
     }
 
-    /// Does some work, unless it has stopped. If that fails, it stops, and frees its memory.
-    pub(super) fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Fault>) {
-        if self.stopped.is_none()
-            && let Err(fault) = work(self)
-        {
-            tracing::error!("the view {} has stopped: {}", self.view.name, describe(&fault));
-            self.writer = Writer::new(
-                self.view.clone(),
-                self.writer.finalized.shelf.clone(),
-                Totals::default(),
-            );
-            (self.stopped, self.ticket, self.is_dirty) = (Some(fault.to_string()), None, false);
-            self.partials.clear();
-            self.feed.end();
+    pub(super) fn take(&mut self, changes: &[Change]) -> Result<(), Fault> {
+        let is_backfill = |change: &Change| matches!(change, Change::Backfill(..));
+        for run in changes.chunk_by(|a, b| is_backfill(a) && is_backfill(b)) {
+            for change in run {
+                self.tip.take(change);
+                if let Change::Finalize(entry) | Change::Backfill(entry, _) = change {
+                    self.history.add(&entry.filter, &entry.header);
+                    self.is_dirty = true;
+                }
+            }
+            self.follow(run)?;
         }
+        Ok(())
     }
 
-    /// Takes a step of the chain, which has brought it to `tip`. Backfills are for [`Self::insert`].
-    pub(super) fn follow(&mut self, change: &Change, tip: &Tip) -> Result<(), Fault> {
-        let (is_live, count) = (self.writer.is_live(), tip.recent.len());
-        match change {
+    /// Takes a step of the chain, or some backfills. The tip is as they leave it.
+    fn follow(&mut self, run: &[Change]) -> Result<(), Fault> {
+        let (count, confirmed) = (self.tip.recent.len(), self.tip.confirmed);
+        match &run[0] {
             Change::Apply(_, rows) => {
-                let partial = self.partials.push_back_mut(Partial::of_block(&self.view, rows)?);
-                if is_live {
+                let partial = self.partials.push_back_mut(Partial::of_blocks(&self.view, &[rows])?);
+                if self.is_live {
                     self.writer.push(partial)?;
-                    self.tell(Commitment::Processed, tip, self.layers(count - 1..count, 1));
+                    self.tell(Commitment::Processed, self.layers(count - 1..count, 1));
                 }
             }
             Change::Undo => {
                 let layers = self.layers(count..count + 1, -1);
                 self.partials.pop_back();
                 self.writer.pop()?;
-                tip.undone_at().iter().for_each(|&level| self.tell(level, tip, layers.clone()));
+                self.tip.undone_at().iter().for_each(|&level| self.tell(level, layers.clone()));
             }
             Change::Confirm => {
-                self.tell(
-                    Commitment::Confirmed,
-                    tip,
-                    self.layers(tip.confirmed - 1..tip.confirmed, 1),
-                );
+                self.tell(Commitment::Confirmed, self.layers(confirmed - 1..confirmed, 1))
             }
             Change::Finalize(_) => {
                 let (layers, partial) =
                     (self.layers(0..1, 1), self.partials.pop_front().unwrap_or_default());
-                if !is_live {
+                if !self.is_live {
                     self.writer.push(&partial)?;
                 }
                 self.writer.finalize();
-                self.is_dirty = true;
-                self.tell(Commitment::Finalized, tip, layers);
+                self.tell(Commitment::Finalized, layers);
             }
             Change::Lose => {
                 self.partials.pop_front();
-                self.rebase(&[], 1, tip)?;
+                self.rebase(&[], 1)?;
             }
-            Change::Backfill(..) => {}
+            Change::Backfill(..) => self.insert(run)?,
         }
         Ok(())
     }
 
     /// Takes finalized blocks that are not above the recent ones.
-    pub(super) fn insert(
-        &mut self,
-        blocks: &[(Slot, Arc<BlockRows>)],
-        tip: &Tip,
-    ) -> Result<(), Fault> {
-        let mut partials = Vec::new();
-        for (slot, rows) in blocks {
-            // It will be read with the rest of its slot. What is being read now may be without it.
-            match self.missing.contains(*slot) {
-                true => self.ticket = None,
-                false => partials.push(Partial::of_block(&self.view, rows)?),
+    fn insert(&mut self, backfills: &[Change]) -> Result<(), Fault> {
+        let mut blocks = Vec::new();
+        for change in backfills {
+            let Change::Backfill(entry, rows) = change else { continue };
+            // It will be read with the rest of its slot.
+            match self.missing.contains(entry.header.slot) {
+                true => self.is_read_whole = false,
+                false => blocks.push(rows),
             }
         }
-        self.rebase(&partials, 0, tip)
+        let mut partials = Vec::new();
+        for blocks in blocks.chunks(BACKFILLS_AT_ONCE) {
+            let partial = Partial::of_blocks(&self.view, blocks)?;
+            if self.writer.would_take(&partial)? {
+                partials.push(partial);
+            }
+        }
+        if partials.is_empty() {
+            Commitment::ALL.into_iter().for_each(|level| self.tell(level, Vec::new()));
+            return Ok(());
+        }
+        self.rebase(&partials, 0)
     }
 
     /// Takes the recent blocks off, of which the lowest `lost` are gone, and puts them back over `partials`.
-    fn rebase(&mut self, partials: &[Partial], lost: usize, tip: &Tip) -> Result<(), Fault> {
+    fn rebase(&mut self, partials: &[Partial], lost: usize) -> Result<(), Fault> {
         let before = self.layers(0..self.writer.recent.len(), -1);
         before.iter().try_for_each(|_| self.writer.pop())?;
         let mut added = Vec::new();
@@ -197,13 +169,12 @@ impl Maintained {
             added.extend(self.layers(0..1, 1));
             self.writer.finalize();
         }
-        self.is_dirty = true;
-        if self.writer.is_live() {
+        if self.is_live {
             self.partials.iter().try_for_each(|partial| self.writer.push(partial))?;
             for level in Commitment::ALL {
-                let count = tip.count(level);
+                let count = self.tip.count(level);
                 let gone = &before[..if level == Commitment::Finalized { 0 } else { count + lost }];
-                self.tell(level, tip, [gone, &added, &self.layers(0..count, 1)].concat());
+                self.tell(level, [gone, &added, &self.layers(0..count, 1)].concat());
             }
         }
         Ok(())
@@ -216,91 +187,90 @@ impl Maintained {
         Ok(())
     }
 
-    fn layers(&self, blocks: std::ops::Range<usize>, sign: i64) -> Vec<(Arc<Layer>, i64)> {
+    fn layers(&self, blocks: Range<usize>, sign: i64) -> Vec<(Arc<Layer>, i64)> {
         let steps = self.writer.recent.iter().take(blocks.end).skip(blocks.start);
         steps.map(|(layer, _)| (layer.clone(), sign)).collect()
     }
 
-    fn tell(&self, level: Commitment, tip: &Tip, layers: Vec<(Arc<Layer>, i64)>) {
-        if self.writer.is_live() {
-            let top = self.writer.recent.iter().take(tip.count(level)).next_back();
+    fn tell(&self, level: Commitment, layers: Vec<(Arc<Layer>, i64)>) {
+        if self.is_live {
+            let top = self.writer.recent.iter().take(self.tip.count(level)).next_back();
             let error = top.map_or(&self.writer.totals, |(_, totals)| totals).error();
-            self.feed.push(Delta::new(
-                level,
-                tip.slot(level),
-                error.map_or(Changes::Groups(layers), Changes::Failure),
-            ));
+            let changes = error.map_or(Changes::Groups(layers), Changes::Failure);
+            self.feed.push(Delta::new(level, self.tip.slot(level), changes));
         }
     }
 
     /// The slots to read for it next. The newest come first, so that a window drops the rest at once.
     pub(super) fn wanted(&self) -> Option<RangeInclusive<Slot>> {
-        let (first, last) = self.missing.intervals().last()?;
-        (self.ticket.is_none() && self.stopped.is_none()).then_some(first..=last)
+        self.missing.intervals().last().map(|(first, last)| first..=last)
     }
 
-    pub(super) fn fill(
-        &mut self,
-        slots: RangeInclusive<Slot>,
-        partial: &Partial,
-    ) -> Result<(), Fault> {
-        self.slots_done += slots.end() - slots.start() + 1;
-        self.missing.remove(slots);
-        self.add_finalized(partial)
-    }
-
-    /// Goes live, if it has just got all of history. Retention may then delete what it has read.
-    pub(super) fn start(
-        &mut self,
-        keeper: &Keeper,
-        history: impl FnOnce() -> Coverage,
-    ) -> Result<(), Fault> {
-        if self.writer.is_live() || self.missing.first().is_some() {
+    pub(super) fn fill(&mut self, found: Found) -> Result<(), Fault> {
+        let is_read_whole = std::mem::take(&mut self.is_read_whole);
+        let (slots, partial) = match found {
+            Err(Fault::Query(QueryError::Store(_))) => return Ok(()),
+            found => found?,
+        };
+        if !is_read_whole {
             return Ok(());
         }
-        self.writer.go_live(keeper.most_bytes)?;
-        if self.slots_done > 0 {
-            self.flush(&keeper.shelves, &history())?;
+        let count = slots.end() - slots.start() + 1;
+        metrics::counter!("slotflow_view_slots_filled_total").increment(count);
+        self.slots_done += count;
+        self.missing.remove(slots);
+        self.add_finalized(&partial)?;
+        self.go_live()
+    }
+
+    /// Does so if it has all of history. Retention may then delete what it has read.
+    fn go_live(&mut self) -> Result<(), Fault> {
+        if self.missing.first().is_some() {
+            return Ok(());
         }
+        if !self.writer.has_graph() {
+            self.writer.load_graph(self.most_bytes, false)?;
+        }
+        if self.slots_done > 0 {
+            self.flush()?;
+        }
+        self.is_live = true;
         self.partials.iter().try_for_each(|partial| self.writer.push(partial))
     }
 
-    /// `history` is all that it has been given or has asked for.
-    pub(super) fn flush(&mut self, shelves: &Shelves, history: &Coverage) -> Result<(), Fault> {
-        let record = Record {
-            identity: if self.is_doubted { String::new() } else { self.view.identity.clone() },
-            coverage: history.clone(),
-            missing: self.missing.clone(),
-            totals: self.writer.totals.clone(),
-        };
-        self.is_dirty = false;
-        self.writer.flush(
-            shelves,
-            (RECORD, &serde_json::to_vec(&record).expect("its keys are text or numbers")),
-        )
+    pub(super) fn has_much_to_flush(&self) -> bool {
+        self.writer.unflushed() > FLUSH_BYTES
     }
 
-    pub(super) fn published(&self) -> Published {
-        let slots_left = self.missing.intervals().map(|(first, last)| last - first + 1).sum();
-        let status = match &self.stopped {
-            Some(why) => Status::Stopped(why.clone()),
-            None if self.writer.is_live() => Status::Live,
-            None => Status::Filling { slots_done: self.slots_done, slots_left },
+    pub(super) fn flush(&mut self) -> Result<(), Fault> {
+        if !std::mem::take(&mut self.is_dirty) {
+            return Ok(());
+        }
+        let totals = self.writer.totals.clone();
+        let record = Record {
+            identity: self.view.identity.clone(),
+            coverage: self.history.clone(),
+            missing: self.missing.clone(),
+            has_all_parts: self.writer.has_graph() && totals.inner_failures.rows == 0,
+            totals,
         };
+        let record = serde_json::to_vec(&record).expect("its keys are text or numbers");
+        self.writer.flush(&self.shelves, (RECORD, &record))
+    }
+
+    pub(super) fn published(&mut self) -> Published {
+        self.shelves.renew(&mut self.writer.finalized.shelf);
+        let slots_left = self.missing.intervals().map(|(first, last)| last - first + 1).sum();
+        let filling = Status::Filling { slots_done: self.slots_done, slots_left };
         Published {
             view: self.view.clone(),
-            status,
-            finalized: (self.writer.finalized.clone(), self.writer.totals.clone()),
+            status: if self.is_live { Status::Live } else { filling },
+            groups: self.is_live.then(|| self.writer.finalized.clone()),
+            finalized: self.writer.totals.clone(),
             recent: self.writer.recent.iter().cloned().collect(),
             memory: self.writer.bytes() + self.feed.bytes(),
             feed: self.feed.clone(),
             deltas: self.feed.count(),
         }
-    }
-}
-
-impl Drop for Maintained {
-    fn drop(&mut self) {
-        self.feed.end();
     }
 }

@@ -1,17 +1,21 @@
-//! Keeps the views current, on one thread between the table graph and the catalog.
+//! Keeps the views current, each on a thread of its own, between the table graph and the catalog.
 //!
 //! Each block is worked out once, when it is applied, as a layer over the view's groups. The
 //! commitments are prefixes of one chain, so they share those layers. Finalized layers go to disk.
 //! Windows, top-ks, joins and aggregates of aggregates are differential dataflows, in which an undo
 //! is a retraction at a later epoch.
 
+mod backfills;
 mod control;
 mod gate;
 mod graph;
 mod keeper;
 mod maintained;
 mod partial;
+mod record;
+mod runner;
 mod stage;
+mod tip;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -27,6 +31,13 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 pub use self::control::{ControlError, ViewControl, ViewSetup};
 pub(crate) use self::keeper::Keeper;
 use self::partial::Partial;
+use self::runner::Report;
+
+/// DataFusion walks an expression recursively. Only the pages that it touches are used.
+const STACK: usize = 256 << 20;
+
+/// A view's share of some slots of history.
+type Found = Result<(RangeInclusive<Slot>, Partial), Fault>;
 
 /// What the keeper is told.
 pub(crate) enum Order {
@@ -34,11 +45,10 @@ pub(crate) enum Order {
     Steps(Vec<(Change, Option<OwnedSemaphorePermit>)>),
     /// These are all the views now.
     Define(BTreeMap<String, Arc<View>>, oneshot::Sender<()>),
-    /// A view's share of some slots of history, as it asked under this ticket.
-    Filled {
-        ticket: u64,
-        found: Result<(RangeInclusive<Slot>, Partial), Fault>,
-    },
+    /// From the view with this id.
+    Reported(u64, Report),
+    /// For the view with this id.
+    Filled(u64, Found),
     /// Put all that is finalized on disk.
     Flush(oneshot::Sender<()>),
     /// History is about to be decoded again.
@@ -57,6 +67,8 @@ pub(crate) enum Fault {
     Shelf(#[from] ShelfError),
     #[error("it needs more than its {0} MB of memory: narrow it, or raise `view_memory`")]
     Memory(usize),
+    #[error("its thread cannot be started")]
+    Thread(#[from] std::io::Error),
 }
 
 impl From<arrow::error::ArrowError> for Fault {

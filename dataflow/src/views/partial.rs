@@ -1,6 +1,9 @@
 //! What some blocks add to a view's leaves. It does not depend on what came before them.
 
+use std::sync::Arc;
+
 use arrow::array::AsArray;
+use arrow::compute::{concat_batches, max, min};
 use arrow::datatypes::TimestampMillisecondType;
 use slotflow_chain::tables::{BlockRows, Table};
 use slotflow_operators::groups::{Bytes, State};
@@ -16,18 +19,24 @@ pub(crate) struct Partial {
     pub(super) groups: Vec<(usize, Groups, Failures)>,
     /// The highest block time, in Unix milliseconds.
     pub(super) time: Option<i64>,
+    /// The lowest.
+    pub(super) earliest: Option<i64>,
 }
 
 impl Partial {
-    pub(super) fn of_block(view: &View, rows: &BlockRows) -> Result<Self, Fault> {
-        let read =
-            view.reads.iter().map(|(&table, columns)| Ok((table, rows[table].project(columns)?)));
+    /// There must be at least one.
+    pub(super) fn of_blocks(view: &View, blocks: &[&Arc<BlockRows>]) -> Result<Self, Fault> {
+        let read = view.reads.iter().map(|(&table, columns)| {
+            let each = blocks.iter().map(|rows| rows[table].project(columns));
+            let each = each.collect::<Result<Vec<_>, _>>()?;
+            Ok((table, concat_batches(&each[0].schema(), &each)?))
+        });
         Self::new(view, &read.collect::<Result<_, Fault>>()?)
     }
 
     pub(super) fn new(view: &View, tables: &Tables) -> Result<Self, Fault> {
         let times = tables[&Table::Blocks].column(1).as_primitive::<TimestampMillisecondType>();
-        let mut partial = Self { time: arrow::compute::max(times), ..Self::default() };
+        let mut partial = Self { time: max(times), earliest: min(times), ..Self::default() };
         for (position, part) in view.parts.iter().enumerate() {
             if let Part::Leaf { inputs, reducer, .. } = part {
                 let mut failures = Failures::default();

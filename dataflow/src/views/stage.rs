@@ -1,6 +1,7 @@
 //! One part of a view as a differential dataflow, which is run an epoch at a time.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use differential_dataflow::VecCollection;
 use differential_dataflow::consolidation::consolidate;
 use differential_dataflow::input::InputSession;
-use slotflow_operators::groups::{Bytes, Reducer, pack, unpack};
+use slotflow_operators::groups::{Bytes, Reducer, pack, take_values, unpack};
 use slotflow_query::views::{Part, Update, View};
 use timely::communication::Allocator;
 use timely::communication::allocator::Thread;
@@ -19,6 +20,8 @@ use super::Fault;
 
 /// What differential keeps for an update besides its bytes, in an operator's input and its output.
 const OVERHEAD: i64 = 200;
+/// Distinct values that are kept one by one take about so many times their size in a state.
+const VALUE_LEVELS: i64 = 3;
 
 type Groups<'scope> = VecCollection<'scope, u64, (Bytes, Bytes), i64>;
 
@@ -42,14 +45,16 @@ impl Stage {
         let (mut inputs, probe) = ([InputSession::new(), InputSession::new()], ProbeHandle::new());
         let (output, no_match) = (Rc::new(RefCell::new(Vec::new())), view.parts[part].no_match()?);
         let found = output.clone();
+        let ones = view.parts[part].reducer().map(Reducer::distinct_ones).unwrap_or_default();
         worker.dataflow_named(&view.name, |scope| {
             let [left, right] = inputs.each_mut().map(|input| input.to_collection(scope));
             let groups = match view.parts[part] {
                 Part::Join { .. } => join(left, right, no_match),
-                _ => buckets
-                    .iter()
-                    .chain([&1])
-                    .fold(left, |groups, &count| merge(groups, view, part, count)),
+                _ => {
+                    buckets.iter().chain([&1]).fold(count_values(left, &ones), |groups, &count| {
+                        merge(groups, view, part, count)
+                    })
+                }
             };
             groups
                 .inspect(move |(group, _, copies)| {
@@ -57,7 +62,8 @@ impl Stage {
                 })
                 .probe_with(&probe);
         });
-        Ok(Self { inputs, output, probe, worker, levels: 1 + buckets.len() as i64, bytes: 0 })
+        let levels = 1 + buckets.len() as i64 + if ones.is_empty() { 0 } else { VALUE_LEVELS };
+        Ok(Self { inputs, output, probe, worker, levels, bytes: 0 })
     }
 
     pub(super) fn add(&mut self, side: usize, updates: Vec<Update>) {
@@ -91,6 +97,26 @@ fn join<'scope>(
     let Some(no_match) = no_match else { return pairs };
     let alone = left.antijoin(right.map(|(key, _)| key).distinct_core::<i64>());
     pairs.concat(alone.map(move |(_, row)| (row, no_match.clone())))
+}
+
+/// Takes the distinct values out of the states, and has each count once, so that a state stays small.
+fn count_values<'scope>(groups: Groups<'scope>, ones: &BTreeMap<usize, Bytes>) -> Groups<'scope> {
+    if ones.is_empty() {
+        return groups;
+    }
+    let ones = ones.clone();
+    let values = groups.clone().flat_map(|(key, state)| {
+        let values = take_values(&mut unpack(&state)).into_iter();
+        values.map(move |(function, value)| (key.clone(), function, value))
+    });
+    let rest = groups.map(|(key, state)| {
+        let mut state = unpack(&state);
+        take_values(&mut state);
+        (key, pack(&state))
+    });
+    let counted =
+        values.distinct_core().map(move |(key, function, _)| (key, ones[&function].clone()));
+    rest.concat(counted)
 }
 
 fn merge<'scope>(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use itertools::Itertools;
-use slotflow_operators::groups::{Accumulator, Bytes, State, pack, unpack};
+use slotflow_operators::groups::{Accumulator, Bytes, State, pack, take_values, unpack};
 use slotflow_query::views::{Change, Failures, Groups, Layer, Part, Totals, View};
 use slotflow_sinks::views::{LONGEST_KEY, Shelf, Shelves};
 
@@ -44,13 +44,17 @@ impl Writer {
         }
     }
 
-    pub(super) fn is_live(&self) -> bool {
+    pub(super) fn has_graph(&self) -> bool {
         self.graph.is_some()
     }
 
     /// Starts the parts above the leaves. There must be no recent blocks yet.
-    pub(super) fn go_live(&mut self, most_bytes: usize) -> Result<(), Fault> {
-        let (graph, changes) = Graph::load(&self.view, &self.finalized, most_bytes)?;
+    pub(super) fn load_graph(
+        &mut self,
+        most_bytes: usize,
+        has_all_parts: bool,
+    ) -> Result<(), Fault> {
+        let (graph, changes) = Graph::load(&self.view, &self.finalized, most_bytes, has_all_parts)?;
         self.graph = Some(graph);
         self.add_layer(Layer::new(changes), self.totals.clone())?;
         self.finalize();
@@ -73,9 +77,23 @@ impl Writer {
         }
     }
 
+    /// Whether finalized blocks can change anything. Those from before a window cannot.
+    pub(super) fn would_take(&self, partial: &Partial) -> Result<bool, Fault> {
+        let mut takes = partial.time > self.totals.time;
+        for (part, groups, failures) in &partial.groups {
+            let first = match (&self.view.parts[*part], self.totals.time) {
+                (Part::Leaf { cutoff: Some(cutoff), .. }, Some(time)) => cutoff.first_key(time)?,
+                _ => Vec::new(),
+            };
+            takes |= failures.rows > 0 || groups.iter().any(|(key, _)| **key >= *first);
+        }
+        Ok(takes)
+    }
+
     /// Adds a block on top.
     pub(super) fn push(&mut self, partial: &Partial) -> Result<(), Fault> {
         let (mut totals, mut changes) = (self.latest().clone(), Vec::new());
+        totals.revisions += u64::from(partial.earliest.is_some_and(|it| Some(it) < totals.time));
         totals.time = totals.time.max(partial.time);
         for (part, groups, failures) in &partial.groups {
             self.merge(*part, groups, &mut totals, &mut changes)?;
@@ -172,21 +190,16 @@ impl Writer {
         totals: &mut Totals,
         changes: &mut Vec<Change>,
     ) -> Result<(), Fault> {
-        for (function, own) in state.iter_mut().enumerate() {
-            let Accumulator::Distinct { elsewhere, values } = own else { continue };
-            for value in std::mem::take(values) {
-                let seen = [&[SEEN + key[0]], &key[1..], &(function as u16).to_be_bytes(), &value]
-                    .concat();
-                if seen.len() > LONGEST_KEY {
-                    totals.failures.add(1, Failures::TOO_LONG);
-                } else if self.get(&seen)?.is_none() {
-                    *elsewhere += 1;
-                    changes.push(Change {
-                        key: seen.into(),
-                        old: None,
-                        new: Some(Bytes::default()),
-                    });
-                }
+        for (function, value) in take_values(state) {
+            let seen =
+                [&[SEEN + key[0]], &key[1..], &(function as u16).to_be_bytes(), &value].concat();
+            if seen.len() > LONGEST_KEY {
+                totals.failures.add(1, Failures::TOO_LONG);
+            } else if let Accumulator::Distinct { elsewhere, .. } = &mut state[function]
+                && self.get(&seen)?.is_none()
+            {
+                *elsewhere += 1;
+                changes.push(Change { key: seen.into(), old: None, new: Some(Bytes::default()) });
             }
         }
         Ok(())

@@ -196,7 +196,7 @@ impl Function {
                 Accumulator::Distinct { elsewhere, values },
                 Accumulator::Distinct { elsewhere: more, values: others },
             ) => {
-                *elsewhere += more;
+                *elsewhere += more * times;
                 values.extend(others.iter().cloned());
             }
             (Accumulator::Percentile(sketch), Accumulator::Percentile(other)) => {

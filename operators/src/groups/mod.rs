@@ -7,6 +7,7 @@ mod accumulator;
 mod codec;
 mod sketch;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array, UInt64Array};
@@ -112,6 +113,17 @@ impl Reducer {
         self.functions.iter().map(Function::empty).collect()
     }
 
+    /// By the position of each distinct count, the state that adds one to it.
+    pub fn distinct_ones(&self) -> BTreeMap<usize, Bytes> {
+        let one = |position: usize| {
+            let mut state = self.empty();
+            let Accumulator::Distinct { elsewhere, .. } = &mut state[position] else { return None };
+            *elsewhere = 1;
+            Some((position, pack(&state)))
+        };
+        (0..self.functions.len()).filter_map(one).collect()
+    }
+
     /// Whether it gives a row for no rows, as an aggregate without `GROUP BY` does.
     pub fn is_total(&self) -> bool {
         self.form == Form::Single && self.key.width() == 0
@@ -155,6 +167,17 @@ impl Reducer {
         }
         Ok((columns, positions))
     }
+}
+
+/// Takes out the values of the distinct counts, each with the position of its function.
+pub fn take_values(state: &mut State) -> Vec<(usize, Box<[u8]>)> {
+    let mut all = Vec::new();
+    for (position, own) in state.iter_mut().enumerate() {
+        if let Accumulator::Distinct { values, .. } = own {
+            all.extend(std::mem::take(values).into_iter().map(|value| (position, value)));
+        }
+    }
+    all
 }
 
 /// A state as bytes.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array, new_null_array};
-use arrow::compute::{concat_batches, take_arrays};
+use arrow::compute::kernels::{cmp, zip::zip};
+use arrow::compute::{concat_batches, is_null, or_kleene, take_arrays};
 use datafusion::common::{Result, internal_err, plan_err};
 use foldhash::HashMap;
 use itertools::Itertools;
@@ -228,6 +229,10 @@ impl Pairing {
                 take_arrays(&rows.columns()[self.key.width()..], &UInt32Array::from(taken), None)?;
             times.extend(own.drain(width..));
             columns.extend(own);
+        }
+        // A pair is in a window for as long as both of its rows are.
+        if let [left, right] = &times[..] {
+            times = vec![zip(&or_kleene(&cmp::lt(left, right)?, &is_null(left)?)?, left, right)?];
         }
         batch([columns, times].concat(), count)
     }

@@ -1,31 +1,19 @@
-//! Candles of any interval, folded from the seconds that the built-in view `candles` has.
-//!
-//! A second in SOL is priced in USD by `sol_usd`, at that second or the latest before it.
+//! Pages of candles, in either order and with their gaps filled.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, Float64Array, RecordBatch, TimestampMillisecondArray,
-    TimestampSecondArray, UInt64Array,
-};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
-use datafusion::common::{DataFusionError, Result, plan_datafusion_err};
-use slotflow_chain::addresses::{USDC, USDT, WRAPPED_SOL};
+use arrow::array::{ArrayRef, Float64Array, RecordBatch, TimestampSecondArray, UInt64Array};
+use datafusion::common::{DataFusionError, Result};
 
-use super::read::ViewAt;
-use super::{Comparison, Condition};
+use super::folding::{Candle, Folds, Reader};
 use crate::engine::RESULT_ROWS;
 use crate::{QueryError, Snapshot};
 
-/// The seconds for which a price of SOL holds.
-const STALE_AFTER: i64 = 300;
 pub(crate) const CANDLE_VIEWS: [&str; 3] = ["candles", "sol_usd", "pool_volumes"];
 
 /// Whose trades, by address.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Market {
     Pool(String),
@@ -61,88 +49,17 @@ pub struct CandleRead {
     pub gaps: Gaps,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Candle {
-    /// Each with its place on the chain.
-    open: Option<(f64, f64)>,
-    close: Option<(f64, f64)>,
-    high: Option<f64>,
-    low: Option<f64>,
-    volume: f64,
-    quote_volume: f64,
-    trades: u64,
-    unpriced: u64,
-}
-
-struct Reader<'r> {
-    read: &'r CandleRead,
-    seconds: ViewAt,
-    conditions: Vec<Condition>,
-    sol: Option<SolPrices>,
-}
-
-struct SolPrices {
-    view: ViewAt,
-    loaded: Range<i64>,
-    prices: BTreeMap<i64, f64>,
-}
-
-fn floats<const N: usize>(rows: &RecordBatch, names: [&str; N]) -> Result<[Float64Array; N]> {
-    let column = |name: &&str| {
-        let column = rows.column(rows.schema().index_of(name)?);
-        Ok(cast(column, &DataType::Float64)?.as_primitive::<Float64Type>().clone())
-    };
-    let columns = names.iter().map(column).collect::<Result<Vec<_>>>()?;
-    Ok(columns.try_into().expect("one for each name"))
-}
-
-fn within(view: &ViewAt, times: &Range<i64>) -> Result<Vec<Condition>> {
-    let column = view.view.schema.index_of("time")?;
-    let bound = |(comparison, time): (Comparison, i64)| {
-        let value =
-            TimestampMillisecondArray::from(vec![time.saturating_mul(1000)]).with_timezone("UTC");
-        Condition { column, comparison, value: Arc::new(value) }
-    };
-    Ok([(Comparison::Gte, times.start), (Comparison::Lt, times.end)].map(bound).into())
-}
-
-impl SolPrices {
-    fn at(&mut self, time: i64) -> Result<Option<f64>> {
-        if !self.loaded.contains(&time) {
-            // Twice as much as before for a token that trades all the time, and little for any other.
-            let span = self.loaded.end - self.loaded.start;
-            let is_next = (self.loaded.end..self.loaded.end + STALE_AFTER).contains(&time);
-            self.loaded = time..time + if is_next { (2 * span).min(1 << 16) } else { 16 };
-            self.prices.clear();
-            self.load(time - 16..self.loaded.end)?;
-            if self.prices.range(..=time).next().is_none() {
-                self.load(time - STALE_AFTER..time)?;
-            }
-        }
-        Ok(self.prices.range(time - STALE_AFTER..=time).next_back().map(|(_, price)| *price))
-    }
-
-    fn load(&mut self, times: Range<i64>) -> Result<()> {
-        for chunk in self.view.scan(0, within(&self.view, &times)?, &[])? {
-            let [times, prices] = floats(&chunk?.0, ["time", "price"])?;
-            let each = times.iter().zip(&prices);
-            self.prices
-                .extend(each.filter_map(|(time, price)| Some((time? as i64 / 1000, price?))));
-        }
-        Ok(())
-    }
-}
-
 impl Snapshot {
     /// A page of candles, and the time that the next page begins or, descending, ends at.
     pub(crate) async fn candles(
         &self,
         read: &CandleRead,
+        folds: &Folds,
     ) -> Result<(RecordBatch, Option<i64>), QueryError> {
         if read.limit > RESULT_ROWS {
             return Err(QueryError::TooLarge);
         }
-        let mut reader = Reader::new(self, read)?;
+        let mut reader = Reader::new(self, read, folds).await?;
         let newest =
             self.views.get(CANDLE_VIEWS[0]).and_then(|it| it.totals(self.recent_count()).time);
         let first =
@@ -191,106 +108,8 @@ impl Snapshot {
 }
 
 impl CandleRead {
-    fn floor(&self, time: i64) -> i64 {
+    pub(super) fn floor(&self, time: i64) -> i64 {
         time - (time - self.origin).rem_euclid(self.interval)
-    }
-}
-
-impl<'r> Reader<'r> {
-    fn new(snapshot: &Snapshot, read: &'r CandleRead) -> Result<Self, QueryError> {
-        let seconds = snapshot.view(CANDLE_VIEWS[0])?;
-        let equal =
-            |view: &ViewAt, column, value| Condition::parse(&view.view.schema, column, value);
-        let mut conditions = Vec::new();
-        match &read.market {
-            Market::Token(mint) => conditions.push(equal(&seconds, "base_mint", mint)?),
-            Market::Pool(pool) => {
-                let pools = snapshot.view(CANDLE_VIEWS[2])?;
-                let mut found = pools.scan(0, vec![equal(&pools, "pool", pool)?], &[])?;
-                let (rows, ..) = found.next().ok_or(QueryError::NoTrades)??;
-                let mint = rows
-                    .column_by_name("base_mint")
-                    .and_then(|mints| mints.as_string_opt::<i32>()?.iter().next()?);
-                let mint = mint.ok_or(QueryError::NoTrades)?.to_owned();
-                conditions.push(Condition::parse(&seconds.view.schema, "base_mint", &mint)?);
-                conditions.push(equal(&seconds, "pool", pool)?);
-            }
-        }
-        conditions.extend(
-            read.quote.as_ref().map(|mint| equal(&seconds, "quote_mint", mint)).transpose()?,
-        );
-        let sol = read.is_in_usd.then(|| snapshot.view(CANDLE_VIEWS[1])).transpose()?;
-        let sol = sol.map(|view| SolPrices { view, loaded: 0..0, prices: BTreeMap::new() });
-        Ok(Self { read, seconds, conditions, sol })
-    }
-
-    /// The first candles in `times` that had trades.
-    async fn ascending(&mut self, times: Range<i64>, most: usize) -> Result<BTreeMap<i64, Candle>> {
-        let conditions = [self.conditions.clone(), within(&self.seconds, &times)?].concat();
-        let mut candles = BTreeMap::<i64, Candle>::new();
-        for chunk in self.seconds.scan(0, conditions, &[])? {
-            let rows = chunk?.0;
-            let [time, open, high, low, close, opened, closed] =
-                floats(&rows, ["time", "open", "high", "low", "close", "opened", "closed"])?;
-            let [volume, quote_volume, trades] =
-                floats(&rows, ["volume", "quote_volume", "trades"])?;
-            let quotes =
-                rows.column_by_name("quote_mint").and_then(|mints| mints.as_string_opt::<i32>());
-            let quotes =
-                quotes.ok_or_else(|| plan_datafusion_err!("`candles` has no `quote_mint`"))?;
-            for row in 0..rows.num_rows() {
-                let second = time.value(row) as i64 / 1000;
-                if candles.len() == most && !candles.contains_key(&self.read.floor(second)) {
-                    return Ok(candles);
-                }
-                let candle = candles.entry(self.read.floor(second)).or_default();
-                candle.volume += volume.value(row);
-                candle.trades += trades.value(row) as u64;
-                let rate = match (&mut self.sol, quotes.value(row)) {
-                    (None, _) | (_, USDC | USDT) => Some(1.0),
-                    (Some(sol), WRAPPED_SOL) => sol.at(second)?,
-                    _ => None,
-                };
-                let Some(rate) = rate else {
-                    candle.unpriced += trades.value(row) as u64;
-                    continue;
-                };
-                candle.quote_volume += quote_volume.value(row) * rate;
-                if open.is_valid(row) {
-                    let [open, high, low, close] =
-                        [&open, &high, &low, &close].map(|it| it.value(row) * rate);
-                    candle.open = candle
-                        .open
-                        .filter(|own| own.0 < opened.value(row))
-                        .or(Some((opened.value(row), open)));
-                    candle.close = candle
-                        .close
-                        .filter(|own| own.0 > closed.value(row))
-                        .or(Some((closed.value(row), close)));
-                    candle.high = Some(candle.high.map_or(high, |own| own.max(high)));
-                    candle.low = Some(candle.low.map_or(low, |own| own.min(low)));
-                }
-            }
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok(candles)
-    }
-
-    /// At least the last `wanted` candles in `times` that count, by reading ever further back.
-    async fn last(
-        &mut self,
-        times: Range<i64>,
-        wanted: usize,
-        counts: fn(&Candle) -> bool,
-    ) -> Result<BTreeMap<i64, Candle>> {
-        let (mut candles, mut end) = (BTreeMap::new(), times.end);
-        let mut span = self.read.interval.saturating_mul(wanted as i64);
-        while end > times.start && candles.values().filter(|it| counts(it)).count() < wanted {
-            let start = times.start.max(end.saturating_sub(span));
-            candles.append(&mut self.ascending(start..end, usize::MAX).await?);
-            (end, span) = (start, span.saturating_mul(2));
-        }
-        Ok(candles)
     }
 }
 

@@ -30,7 +30,8 @@ pub struct Cutoff {
 
 impl PartialEq for Cutoff {
     fn eq(&self, other: &Self) -> bool {
-        (&*self.start, self.is_inclusive) == (&*other.start, other.is_inclusive)
+        (&*self.start, self.is_inclusive, &self.kind)
+            == (&*other.start, other.is_inclusive, &other.kind)
     }
 }
 

@@ -204,6 +204,7 @@ impl<'d> Definer<'d> {
             reads,
             joins_tables,
             order: outputs.order,
+            plan,
         })
     }
 

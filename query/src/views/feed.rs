@@ -1,7 +1,7 @@
 //! The latest changes of a view, or of the tables, for subscribers to take at their own pace.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow::array::{Int8Array, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
@@ -13,12 +13,12 @@ use slotflow_chain::rows::conform;
 use slotflow_chain::tables::BlockRows;
 use slotflow_chain::{Commitment, Slot};
 use slotflow_operators::groups::Codec;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 use super::read::select;
 use super::steps::carried;
 use super::{Failures, Followed, Follower, Layer, View};
-use crate::QueryError;
+use crate::{Engine, QueryError};
 
 const MOST_DELTAS: usize = 1024;
 
@@ -38,7 +38,7 @@ pub struct Delta {
     slot: Option<Slot>,
     changes: Changes,
     /// Worked out by the first subscriber that needs them.
-    rows: OnceLock<Result<(RecordBatch, Int8Array), String>>,
+    rows: OnceCell<(RecordBatch, Int8Array)>,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ pub struct Feed {
 impl Delta {
     /// Changes that bring a commitment to `slot`.
     pub fn new(commitment: Commitment, slot: Option<Slot>, changes: Changes) -> Self {
-        Self { commitment, slot, changes, rows: OnceLock::new() }
+        Self { commitment, slot, changes, rows: OnceCell::new() }
     }
 
     fn bytes(&self) -> usize {
@@ -110,9 +110,11 @@ impl Feed {
         self.ring.lock().bytes / Commitment::ALL.len()
     }
 
-    /// Lets readers take all that there is.
-    pub fn announce(&self) {
-        self.announced.send_replace(Some(self.count()));
+    /// Lets readers take the first `count` deltas, unless it has ended.
+    pub fn announce(&self, count: u64) {
+        self.announced.send_if_modified(|announced| {
+            announced.as_mut().is_some_and(|before| std::mem::replace(before, count) != count)
+        });
     }
 
     /// Says that there will be no more.
@@ -133,33 +135,40 @@ impl Follower {
         feed == self.feed.id && announced.is_some_and(|count| (first..=count).contains(&next))
     }
 
-    /// The next slot's changes, as rows and a 1 or a -1 for each. `None` says that the feed has
-    /// ended or has dropped them, so that the follower must begin again.
-    pub async fn next(
-        &mut self,
-    ) -> Result<Option<(Option<Slot>, RecordBatch, Int8Array)>, QueryError> {
+    /// Waits for the next step at its commitment. `None` says that the feed has ended or has dropped
+    /// that, so that the follower must begin again.
+    pub async fn step(&mut self) -> Option<Arc<Delta>> {
         let mut announced = self.feed.announced.subscribe();
-        let delta = loop {
+        loop {
             let is_due = |count: &Option<u64>| count.is_none_or(|count| count > self.next);
             let is_open = announced.wait_for(is_due).await.is_ok_and(|count| count.is_some());
             let ring = self.feed.ring.lock();
-            let found =
-                self.next.checked_sub(ring.first).and_then(|at| ring.deltas.get(at as usize));
-            let Some(delta) = found.filter(|_| is_open) else { return Ok(None) };
+            let at = self.next.checked_sub(ring.first).filter(|_| is_open)?;
+            let delta = ring.deltas.get(at as usize)?;
             self.next += 1;
             if delta.commitment == self.commitment {
-                break delta.clone();
+                return Some(delta.clone());
             }
-        };
+        }
+    }
+
+    /// The same, with the step's slot and its changes, as rows and a 1 or a -1 for each.
+    pub async fn next(
+        &mut self,
+        engine: &Engine,
+    ) -> Result<Option<(Option<Slot>, RecordBatch, Int8Array)>, QueryError> {
+        let Some(delta) = self.step().await else { return Ok(None) };
         let (rows, diffs) = match (&delta.changes, &self.followed) {
             (Changes::Block(rows, sign), &Followed::Table(table)) => {
                 (rows[table].clone(), Int8Array::from_value(*sign as i8, rows[table].num_rows()))
             }
             (Changes::Groups(layers), Followed::View(view)) => {
-                let rows = delta
-                    .rows
-                    .get_or_init(|| net_rows(view, layers).map_err(|e| e.strip_backtrace()));
-                rows.clone().map_err(QueryError::ViewFailed)?
+                // A view's expressions can be slow and deep, so they are not for the threads that deliver.
+                let work_out = async || {
+                    let (view, layers) = (view.clone(), layers.clone());
+                    engine.spawn(async move { Ok(net_rows(&view, &layers)?) }).await
+                };
+                delta.rows.get_or_try_init(work_out).await?.clone()
             }
             (Changes::Failure(why), _) => return Err(QueryError::ViewFailed(why.clone())),
             _ => return Ok(None),

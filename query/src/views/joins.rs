@@ -48,9 +48,10 @@ impl Compiler<'_> {
             let cutoff = match (left.cutoff()?, right.cutoff()?) {
                 (cutoff, None) => cutoff,
                 (None, cutoff) if !keeps_left => cutoff,
+                (left, right) if left == right && !keeps_left => left,
                 _ => {
                     return refuse(
-                        "a window on the right of a left join, or on both sides of a join",
+                        "a window on the right of a left join, or a join of different windows",
                     );
                 }
             };

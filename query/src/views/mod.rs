@@ -5,14 +5,17 @@
 
 mod branch;
 mod candles;
+mod check;
 mod compile;
 mod cutoff;
 mod define;
 mod feed;
+mod folding;
 mod functions;
 mod groups;
 mod joins;
 mod provider;
+mod ranks;
 mod read;
 mod steps;
 
@@ -21,6 +24,7 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::LogicalPlan;
 use serde::{Deserialize, Serialize};
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Commitment, Slot};
@@ -29,9 +33,11 @@ use slotflow_operators::groups::{Codec, Reducer};
 pub use self::branch::{Branch, Origin, Tables, Update};
 pub(crate) use self::candles::CANDLE_VIEWS;
 pub use self::candles::{CandleRead, Gaps, Market};
+pub use self::check::Finding;
 pub use self::cutoff::Cutoff;
 pub use self::define::{Defined, DefinitionError, built_in, define};
 pub use self::feed::{Changes, Delta, Feed};
+pub(crate) use self::folding::Folds;
 pub use self::groups::{Change, Groups, Layer, keys_of};
 pub(crate) use self::provider::{Listing, ViewTable};
 pub use self::read::{Comparison, Condition, ViewRead};
@@ -58,6 +64,8 @@ pub struct View {
     pub joins_tables: bool,
     /// Its `ORDER BY`, as far as that is in its columns.
     pub(crate) order: Vec<(usize, SortOptions)>,
+    /// What it was compiled from.
+    plan: LogicalPlan,
 }
 
 /// Something that has groups.
@@ -88,6 +96,9 @@ pub struct Totals {
     /// The same for the parts between, which are worked out again at each start.
     #[serde(skip)]
     pub inner_failures: Failures,
+    /// How often, in this run, blocks have come that were older than `time`.
+    #[serde(skip)]
+    pub revisions: u64,
 }
 
 impl Totals {
@@ -104,17 +115,34 @@ impl Totals {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Status {
-    Filling { slots_done: Slot, slots_left: Slot },
+    Filling {
+        slots_done: Slot,
+        slots_left: Slot,
+    },
     Live,
+    /// It has yet to work out so many blocks that queries have.
+    Behind {
+        blocks: u64,
+    },
     Stopped(String),
 }
 
+impl Status {
+    /// Whether it has no answer yet, and is on its way to one.
+    pub fn is_catching_up(&self) -> bool {
+        matches!(self, Self::Filling { .. } | Self::Behind { .. })
+    }
+}
+
 /// A view at all three commitments.
+#[derive(Clone)]
 #[allow(missing_docs)]
 pub struct Published {
     pub view: Arc<View>,
     pub status: Status,
-    pub finalized: (Groups, Totals),
+    /// Those that are finalized, once it has been live.
+    pub groups: Option<Groups>,
+    pub finalized: Totals,
     /// What each recent block changed, and the totals after it.
     pub recent: Vec<(Arc<Layer>, Totals)>,
     /// Roughly, in bytes.
@@ -131,9 +159,15 @@ impl std::fmt::Debug for Published {
 }
 
 impl Published {
+    /// One that has nothing to read.
+    pub fn empty(view: Arc<View>, status: Status, feed: Arc<Feed>) -> Self {
+        let (finalized, recent) = Default::default();
+        Self { view, status, groups: None, finalized, recent, memory: 0, feed, deltas: 0 }
+    }
+
     /// Its totals with so many of the recent blocks.
     pub fn totals(&self, recent: usize) -> &Totals {
-        self.recent.iter().take(recent).next_back().map_or(&self.finalized.1, |(_, totals)| totals)
+        self.recent.iter().take(recent).next_back().map_or(&self.finalized, |(_, totals)| totals)
     }
 }
 

@@ -127,16 +127,17 @@ type Chunk = (RecordBatch, Vec<Bytes>, Int64Array);
 impl Snapshot {
     pub(crate) fn view(&self, name: &str) -> Result<ViewAt, QueryError> {
         let published = self.views.get(name).ok_or_else(|| QueryError::NoSuchView(name.into()))?;
-        let error = match &published.status {
-            Status::Filling { .. } => return Err(QueryError::Filling),
-            Status::Stopped(why) => Some(why.clone()),
-            Status::Live => published.totals(self.recent_count()).error(),
+        let finalized = match (&published.status, &published.groups) {
+            (Status::Live, Some(groups)) => groups,
+            (Status::Stopped(why), _) => return Err(QueryError::ViewFailed(why.clone())),
+            _ => return Err(QueryError::Filling),
         };
+        if let Some(why) = published.totals(self.recent_count()).error() {
+            return Err(QueryError::ViewFailed(why));
+        }
         let recent =
             published.recent.iter().take(self.recent_count()).map(|(layer, _)| layer.clone());
-        let at =
-            ViewAt { view: published.view.clone(), groups: published.finalized.0.with(recent) };
-        error.map_or(Ok(at), |why| Err(QueryError::ViewFailed(why)))
+        Ok(ViewAt { view: published.view.clone(), groups: finalized.with(recent) })
     }
 }
 

@@ -2,16 +2,17 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::Path;
 
 use super::manifest::MANIFEST;
 use super::{Manifest, ParquetError, tidy};
-use crate::Committed;
 use crate::durable::{self, At, DiskError};
-use crate::views::DEFINITIONS;
+use crate::{Committed, copy, journal};
 
-/// Makes `to` a store that holds all that the one in `from` has committed, and returns that.
+/// Where the views and the journal wait for the manifest that they need.
+const DRAFTS: &str = "drafts";
+
+/// Makes `to` a store that holds all that the one in `from` does, and returns what that has committed.
 ///
 /// Files never change, so only those that an earlier backup in `to` lacks are copied. That backup
 /// stays whole until the new manifest replaces its own.
@@ -20,15 +21,19 @@ pub fn backup(from: &Path, to: &Path) -> Result<Committed, ParquetError> {
     let mut manifest = read()?;
     fs::create_dir_all(to).at(to)?;
     let is_empty = to.read_dir().at(to)?.next().is_none();
+    let has_been_run = to.join(journal::FOLDER).join(journal::LOCK).exists();
     let earlier = match Manifest::read(to)? {
-        // A folder with a journal has been run as a store of its own.
-        Some(earlier) if earlier.id == manifest.id && !to.join(crate::journal::FOLDER).exists() => {
-            earlier
-        }
+        Some(earlier) if earlier.id == manifest.id && !has_been_run => earlier,
         None if is_empty => write_manifest(to, Manifest { id: manifest.id, ..Manifest::new() })?,
         _ => return Err(ParquetError::NotABackup(to.into())),
     };
     tidy(to, &earlier)?;
+    let drafts = to.join(DRAFTS);
+    copy::if_present(fs::remove_dir_all(&drafts), &drafts)?;
+    fs::create_dir(&drafts).at(&drafts)?;
+    copy::views_and_journal(from, &drafts)?;
+    copy::sync(&drafts)?;
+    manifest = read()?;
     // A store that was restored numbers its new files as the ones that it lost.
     let intact = earlier.files().filter(|file| file.copy_checked(std::io::sink()).is_ok());
     let mut present: HashSet<_> = intact.map(|file| (file.path.clone(), file.crc32)).collect();
@@ -51,10 +56,13 @@ pub fn backup(from: &Path, to: &Path) -> Result<Committed, ParquetError> {
             copied => break copied?,
         }
     }
-    if let Ok(views) = fs::read(from.join(DEFINITIONS)) {
-        durable::replace(&to.join(DEFINITIONS), |file| file.write_all(&views))?;
-    }
     let manifest = write_manifest(to, manifest)?;
+    for name in copy::NAMES {
+        let (own, draft) = (to.join(name), drafts.join(name));
+        copy::if_present(fs::rename(&own, draft.with_added_extension("old")), &own)?;
+        copy::if_present(fs::rename(&draft, &own), &draft)?;
+    }
+    fs::remove_dir_all(&drafts).at(&drafts)?;
     tidy(to, &manifest)?;
     Ok(super::committed(&manifest.into()))
 }

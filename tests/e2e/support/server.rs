@@ -192,7 +192,9 @@ impl Server {
 
     /// Sends SIGKILL.
     pub async fn kill(mut self) {
-        self.child.kill().await.unwrap();
+        if self.child.id().is_some() {
+            self.child.kill().await.unwrap();
+        }
     }
 }
 

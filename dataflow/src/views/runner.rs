@@ -1,0 +1,227 @@
+//! The thread of one view, as the keeper sees it: the tasks that it has yet to do, and its last report.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use slotflow_chain::{Coverage, Slot, describe};
+use slotflow_query::Change;
+use slotflow_query::views::{Feed, Published, Status, View};
+
+use super::maintained::{Maintained, Start};
+use super::record::Saved;
+use super::tip::Tip;
+use super::{Fault, Found, Keeper, Order, STACK};
+use crate::AbortOnPanic;
+
+/// A view that has more than this to do is opened again, and reads what it lacks from history.
+const MOST_QUEUED: usize = 256 << 20;
+/// What any task counts for at the least.
+const TASK_BYTES: usize = 64 << 10;
+const FEED_BYTES: usize = 12 << 20;
+
+pub(super) enum Task {
+    Steps(Arc<[Change]>),
+    /// The slots that it wants are being read, as they are after the steps so far.
+    Reading,
+    Filled(Found),
+    Flush,
+    End,
+}
+
+/// What a view says when it has opened, and after each task.
+pub(crate) enum Report {
+    /// With the slots to read for it next.
+    Done(Arc<Published>, Option<RangeInclusive<Slot>>),
+    Stopped(String),
+}
+
+/// A task that has not been reported on.
+#[derive(Default)]
+struct Queued {
+    blocks: u64,
+    bytes: usize,
+    ends_read: bool,
+}
+
+pub(super) struct Runner {
+    pub(super) id: u64,
+    pub(super) view: Arc<View>,
+    /// It was waited for in vain, and has not caught up since.
+    pub(super) is_late: bool,
+    tasks: Sender<Task>,
+    queued: VecDeque<Queued>,
+    published: Arc<Published>,
+    wanted: Option<RangeInclusive<Slot>>,
+    is_opening: bool,
+    is_reading: bool,
+    /// Has the thread pass over the tasks that are left.
+    is_ending: Arc<AtomicBool>,
+}
+
+impl Runner {
+    pub(super) fn start(view: Arc<View>, keeper: &Keeper, history: &Coverage, tip: &Tip) -> Self {
+        let ((tasks, queue), feed) = (mpsc::channel(), Feed::new(FEED_BYTES));
+        let status = Status::Filling { slots_done: 0, slots_left: 0 };
+        let mut runner = Self {
+            id: feed.id,
+            view: view.clone(),
+            is_late: false,
+            tasks,
+            queued: [Queued::default()].into(),
+            published: Published::empty(view.clone(), status, feed.clone()).into(),
+            wanted: None,
+            is_opening: true,
+            is_reading: false,
+            is_ending: Arc::default(),
+        };
+        let (id, orders, is_ending) =
+            (runner.id, keeper.own_orders.clone(), runner.is_ending.clone());
+        let spawn = || -> Result<_, Fault> {
+            let start = Start {
+                saved: Saved::find(&view, &keeper.shelves, history)?,
+                view,
+                feed,
+                history: history.clone(),
+                tip: tip.clone(),
+                shelves: keeper.shelves.clone(),
+                most_bytes: keeper.most_bytes,
+            };
+            let run = move || {
+                let _abort = AbortOnPanic;
+                let report = |report| _ = orders.send(Order::Reported(id, report));
+                if let Err(fault) = work(start, &queue, &is_ending, report) {
+                    report(Report::Stopped(describe(&fault)));
+                }
+            };
+            Ok(std::thread::Builder::new().name("views".into()).stack_size(STACK).spawn(run)?)
+        };
+        if let Err(fault) = spawn() {
+            runner.hear(Report::Stopped(describe(&fault)));
+        }
+        runner
+    }
+
+    pub(super) fn send(&mut self, task: Task) {
+        if self.has_stopped() || self.is_ending.load(Ordering::Relaxed) {
+            return;
+        }
+        if self.queued.iter().map(|task| task.bytes).sum::<usize>() > MOST_QUEUED {
+            tracing::warn!("the view {} cannot keep up, so it will read history", self.view.name);
+            return self.end();
+        }
+        let mut queued = Queued { bytes: TASK_BYTES, ..Queued::default() };
+        match &task {
+            Task::Steps(changes) => {
+                for rows in changes.iter().filter_map(Change::rows) {
+                    (queued.blocks, queued.bytes) = (queued.blocks + 1, queued.bytes + rows.size());
+                }
+            }
+            Task::Reading => self.is_reading = true,
+            Task::Filled(_) => queued.ends_read = true,
+            Task::Flush | Task::End => {}
+        }
+        self.queued.push_back(queued);
+        _ = self.tasks.send(task);
+    }
+
+    /// Has it put on disk what it has worked out so far, and do no more.
+    pub(super) fn end(&mut self) {
+        if !self.has_stopped() && !self.is_ending.swap(true, Ordering::Relaxed) {
+            self.queued.push_back(Queued::default());
+            _ = self.tasks.send(Task::End);
+        }
+    }
+
+    pub(super) fn hear(&mut self, report: Report) {
+        self.is_reading &= !self.queued.pop_front().is_some_and(|task| task.ends_read);
+        match report {
+            Report::Done(published, wanted) => (self.published, self.wanted) = (published, wanted),
+            Report::Stopped(why) => {
+                tracing::error!("the view {} has stopped: {why}", self.view.name);
+                let feed = self.published.feed.clone();
+                feed.end();
+                self.published =
+                    Published::empty(self.view.clone(), Status::Stopped(why), feed).into();
+                self.queued.clear();
+                self.wanted = None;
+            }
+        }
+        self.is_opening = false;
+        self.is_late &= self.is_busy();
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
+    pub(super) fn is_opening(&self) -> bool {
+        self.is_opening
+    }
+
+    pub(super) fn is_live(&self) -> bool {
+        self.published.status == Status::Live
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        matches!(self.published.status, Status::Stopped(_))
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.is_ending.load(Ordering::Relaxed) && !self.is_busy() && !self.has_stopped()
+    }
+
+    /// The slots to read for it next.
+    pub(super) fn wanted(&self) -> Option<RangeInclusive<Slot>> {
+        self.wanted.clone().filter(|_| !self.is_reading && !self.is_ending.load(Ordering::Relaxed))
+    }
+
+    /// The view after all the steps that there have been.
+    pub(super) fn published(&self) -> Arc<Published> {
+        if !self.is_live() || !(self.is_busy() || self.is_ending.load(Ordering::Relaxed)) {
+            return self.published.clone();
+        }
+        let blocks = self.queued.iter().map(|task| task.blocks).sum();
+        Published { status: Status::Behind { blocks }, ..Published::clone(&self.published) }.into()
+    }
+
+    /// Lets its subscribers take what it has reported.
+    pub(super) fn announce(&self) {
+        self.published.feed.announce(self.published.deltas);
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.is_ending.store(true, Ordering::Relaxed);
+        self.published.feed.end();
+    }
+}
+
+fn work(
+    start: Start,
+    tasks: &Receiver<Task>,
+    is_ending: &AtomicBool,
+    report: impl Fn(Report),
+) -> Result<(), Fault> {
+    let mut view = Maintained::open(start)?;
+    let done = |view: &mut Maintained| report(Report::Done(view.published().into(), view.wanted()));
+    done(&mut view);
+    for task in tasks {
+        match task {
+            Task::End => view.flush()?,
+            _ if is_ending.load(Ordering::Relaxed) => {}
+            Task::Steps(changes) => view.take(&changes)?,
+            Task::Reading => view.is_read_whole = true,
+            Task::Filled(found) => view.fill(found)?,
+            Task::Flush => view.flush()?,
+        }
+        done(&mut view);
+        if !is_ending.load(Ordering::Relaxed) && view.has_much_to_flush() {
+            view.flush()?;
+        }
+    }
+    Ok(())
+}
