@@ -73,23 +73,28 @@ def usage(pid: int) -> tuple[float, int]:
 def load_peer(peer: Http, own: Http, store: Path) -> None:
     if peer.ask("/", b"EXISTS TABLE loaded").strip() == b"1":
         return
-    segments = json.loads((store / "manifest.json").read_text())["segments"]
     for table, (key, indexed) in PEER.items():
-        columns = []
-        own.connection.close()
-        for column in own.rows(f"DESCRIBE {table}"):
-            name, kind = column["column_name"], column["data_type"]
-            for ours, theirs in [("Utf8View", "String"), ("Utf8", "String"), ("Binary", "String")]:
-                kind = kind.replace(ours, theirs)
-            kind = "String" if kind.startswith("Dictionary") else kind
-            kind = "DateTime('UTC')" if name == "block_time" else kind.replace("List", "Array")
-            kind = "LowCardinality(String)" if name in ("program_id", "version") else kind
-            columns.append(f"`{name}` {kind}")
-        columns += [f"INDEX by_{name} {name} TYPE bloom_filter GRANULARITY 1" for name in indexed]
-        create = f"CREATE OR REPLACE TABLE {table} ({', '.join(columns)}) ENGINE = MergeTree"
-        peer.ask("/", f"{create} ORDER BY ({key})".encode())
-        for segment in segments:
-            with (store / segment["files"][table]["path"]).open("rb") as file:
-                peer.ask(f"/?async_insert=0&query=INSERT+INTO+{table}+FORMAT+Parquet", file)
-        peer.ask("/", f"OPTIMIZE TABLE {table} FINAL".encode())
+        load_table(peer, own, store, table, key, indexed)
     peer.ask("/", b"CREATE TABLE loaded (x UInt8) ENGINE = MergeTree ORDER BY x")
+
+
+def load_table(
+    peer: Http, own: Http, store: Path, table: str, key: str, indexed: list[str]
+) -> None:
+    columns = []
+    own.connection.close()
+    for column in own.rows(f"DESCRIBE {table}"):
+        name, kind = column["column_name"], column["data_type"]
+        for ours, theirs in [("Utf8View", "String"), ("Utf8", "String"), ("Binary", "String")]:
+            kind = kind.replace(ours, theirs)
+        kind = "String" if kind.startswith("Dictionary") else kind
+        kind = "DateTime('UTC')" if name == "block_time" else kind.replace("List", "Array")
+        kind = "LowCardinality(String)" if name in ("program_id", "version") else kind
+        columns.append(f"`{name}` {kind}")
+    columns += [f"INDEX by_{name} {name} TYPE bloom_filter GRANULARITY 1" for name in indexed]
+    create = f"CREATE OR REPLACE TABLE {table} ({', '.join(columns)}) ENGINE = MergeTree"
+    peer.ask("/", f"{create} ORDER BY ({key})".encode())
+    for segment in json.loads((store / "manifest.json").read_text())["segments"]:
+        with (store / segment["files"][table]["path"]).open("rb") as file:
+            peer.ask(f"/?async_insert=0&query=INSERT+INTO+{table}+FORMAT+Parquet", file)
+    peer.ask("/", f"OPTIMIZE TABLE {table} FINAL".encode())
