@@ -115,12 +115,17 @@ impl Engine {
         read: ViewRead,
         commitment: Commitment,
     ) -> Running<Answer> {
-        let engine = self.clone();
-        self.limited(async move {
-            let snapshot = engine.filled(&[&name], commitment).await;
+        let page = async |snapshot: Snapshot, name: String, read: ViewRead| {
             let (rows, cursor) = snapshot.view(&name)?.read(&read).await?;
             Ok(snapshot.answer(rows, cursor.map(hex::encode)))
-        })
+        };
+        let (engine, snapshot) = (self.clone(), self.catalog().snapshot(commitment));
+        if snapshot.view(&name).is_ok_and(|view| view.is_quick(&read)) {
+            return Box::pin(page(snapshot, name, read));
+        }
+        self.limited(
+            async move { page(engine.filled(&[&name], commitment).await, name, read).await },
+        )
     }
 
     /// Compares a view with its SQL, for as long as that takes. It waits while the view is making headway.

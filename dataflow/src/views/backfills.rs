@@ -1,4 +1,5 @@
-//! Gathers backfills while a live feed runs, since each lot has the recent blocks worked out again.
+//! Gathers backfills into lots. A group that many blocks add to is then written once, and so are the
+//! recent blocks, which each lot goes under.
 
 use std::time::{Duration, Instant};
 
@@ -6,13 +7,16 @@ use slotflow_query::Change;
 
 use super::tip::Tip;
 
-const PAUSE: Duration = Duration::from_secs(2);
-const MOST_BYTES: usize = 96 << 20;
+/// The least time between lots, unless they have this many bytes.
+const LOTS: (Duration, usize) = (Duration::from_millis(300), 32 << 20);
+const LOTS_UNDER_RECENT_BLOCKS: (Duration, usize) = (Duration::from_secs(2), 96 << 20);
 
 #[derive(Default)]
 pub(super) struct Backfills {
     held: Vec<Change>,
     bytes: usize,
+    /// One of them is above the finalized head, so no other step can pass it.
+    is_in_the_way: bool,
     /// When the last lot went.
     taken: Option<Instant>,
 }
@@ -22,24 +26,25 @@ impl Backfills {
     pub(super) fn sift(&mut self, changes: Vec<Change>, tip: &Tip) -> Vec<Change> {
         let mut rest = Vec::new();
         for change in changes {
-            match &change {
-                Change::Backfill(entry, rows)
-                    if !tip.recent.is_empty() && Some(entry.header.slot) < tip.finalized =>
-                {
-                    self.bytes += rows.size();
-                    self.held.push(change);
-                }
-                // It may add to one that is held.
-                Change::Backfill(..) => rest.extend(self.take().into_iter().chain([change])),
-                _ => rest.push(change),
+            if let Change::Backfill(entry, rows) = &change {
+                self.is_in_the_way |= Some(entry.header.slot) > tip.finalized;
+                self.bytes += rows.size();
+                self.held.push(change);
+                continue;
             }
+            if self.is_in_the_way {
+                rest.extend(self.take());
+            }
+            rest.push(change);
         }
         rest
     }
 
-    pub(super) fn are_due(&self) -> bool {
-        !self.held.is_empty()
-            && (self.bytes > MOST_BYTES || self.taken.is_none_or(|at| at.elapsed() > PAUSE))
+    /// How long the next lot can still wait, if there is one.
+    pub(super) fn time_left(&self, tip: &Tip) -> Option<Duration> {
+        let (pause, bytes) = if tip.recent.is_empty() { LOTS } else { LOTS_UNDER_RECENT_BLOCKS };
+        let since = self.taken.filter(|_| self.bytes < bytes).map_or(pause, |at| at.elapsed());
+        (!self.held.is_empty()).then(|| pause.saturating_sub(since))
     }
 
     pub(super) fn take(&mut self) -> Vec<Change> {

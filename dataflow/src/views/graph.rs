@@ -173,7 +173,10 @@ impl Node {
                 (Some(Gate::new(most)), &[])
             }
             (Part::Merge { .. }, _) => (None, &[4096, 64]),
-            (Part::Window { .. }, _) => (None, &[32]),
+            (&Part::Window { leaf, .. }, _) => match &view.parts[leaf] {
+                Part::Leaf { cutoff: Some(Cutoff { has_few_times: true, .. }), .. } => (None, &[]),
+                _ => (None, &[32]),
+            },
             _ => (None, &[]),
         };
         Ok(Self { part, stage: Stage::new(view, part, buckets)?, gate })

@@ -76,7 +76,8 @@ impl Keeper {
             topped_up: None,
         };
         loop {
-            let next = || running.keeper.orders.recv_timeout(TICK).ok();
+            let wait = running.backfills.time_left(&running.tip).unwrap_or(TICK);
+            let next = || running.keeper.orders.recv_timeout(wait).ok();
             match running.waiting.pop_front().or_else(next) {
                 Some(Order::Stop) => return running.stop(),
                 Some(order) => running.obey(order),
@@ -142,7 +143,7 @@ impl Running {
     }
 
     fn do_what_is_due(&mut self) {
-        if self.backfills.are_due() {
+        if self.backfills.time_left(&self.tip) == Some(Duration::ZERO) {
             let changes = self.backfills.take();
             self.step(changes);
         }

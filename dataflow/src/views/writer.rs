@@ -168,13 +168,18 @@ impl Writer {
             }
             let key: Bytes = in_part(key).into();
             let old = self.get(&key)?;
-            let mut state = old.as_deref().map_or_else(|| reducer.empty(), unpack);
-            reducer.merge(&mut state, more, 1);
             // A window needs the values themselves, to merge its times.
-            if cutoff.is_none() {
-                self.set_values_apart(&key, &mut state, totals, changes)?;
-            }
-            let new = Some(pack(&state));
+            let has_values = cutoff.is_none() && more.iter().any(Accumulator::has_values);
+            let new = Some(if old.is_none() && !has_values {
+                pack(more)
+            } else {
+                let mut state = old.as_deref().map_or_else(|| reducer.empty(), unpack);
+                reducer.merge(&mut state, more, 1);
+                if has_values {
+                    self.set_values_apart(&key, &mut state, totals, changes)?;
+                }
+                pack(&state)
+            });
             if new != old {
                 changes.push(Change { key, old, new });
             }

@@ -13,7 +13,7 @@ use arrow::error::ArrowError;
 use serde::{Deserialize, Serialize};
 
 use super::sketch::Sketch;
-use super::{Bytes, Codec, State};
+use super::{Bytes, Codec, Row, State};
 
 /// What a function works out.
 #[derive(Debug, Clone)]
@@ -61,11 +61,11 @@ pub enum Accumulator {
         count: u64,
         sum: f64,
     },
-    Least(Vec<Box<[u8]>>),
+    Least(Vec<Row>),
     /// `elsewhere` counts the values that are kept apart from the state.
     Distinct {
         elsewhere: u64,
-        values: BTreeSet<Box<[u8]>>,
+        values: BTreeSet<Row>,
     },
     Percentile(Sketch),
 }
@@ -80,6 +80,11 @@ impl Accumulator {
             Self::Distinct { elsewhere, values } => *elsewhere as usize + values.len(),
             _ => self.kept().count(),
         }
+    }
+
+    /// Whether it holds distinct values.
+    pub fn has_values(&self) -> bool {
+        matches!(self, Self::Distinct { values, .. } if !values.is_empty())
     }
 
     /// The rows that a [`Kind::Least`] has kept, in order.
@@ -110,11 +115,12 @@ impl Accumulator {
                 let position = rows.partition_point(|kept| **kept <= *row);
                 if position < most {
                     rows.truncate(most - 1);
+                    rows.reserve_exact(usize::from(most == 1));
                     rows.insert(position, row.into());
                 }
                 position < most
             }
-            Self::Distinct { values, .. } => !values.contains(row) && values.insert(row.into()),
+            Self::Distinct { values, .. } => values.insert(row.into()),
             _ => false,
         }
     }

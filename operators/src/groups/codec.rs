@@ -1,5 +1,6 @@
 //! Rows as bytes that sort as the rows do. Each column's bytes follow those of the one before.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -7,6 +8,8 @@ use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
 use arrow::row::{RowConverter, Rows, SortField};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smallvec::SmallVec;
 
 /// The encoding of some columns, which may be none.
 #[derive(Debug, Clone)]
@@ -17,6 +20,36 @@ pub struct Codec {
 
 /// Rows as bytes.
 pub struct Encoded(Option<Rows>);
+
+/// The bytes of one row. Most are short enough to need no allocation.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Row(SmallVec<[u8; 32]>);
+
+impl From<&[u8]> for Row {
+    fn from(bytes: &[u8]) -> Self {
+        Self(SmallVec::from_slice(bytes))
+    }
+}
+
+impl Deref for Row {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Serialize for Row {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Row {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(Self::from)
+    }
+}
 
 impl Encoded {
     /// The bytes of one.

@@ -7,6 +7,7 @@ mod accumulator;
 mod codec;
 mod sketch;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use bincode::Options;
 use foldhash::HashMap;
 
 pub use self::accumulator::{Accumulator, Function, Kind};
-pub use self::codec::Codec;
+pub use self::codec::{Codec, Row};
 
 /// A key or a state.
 pub type Bytes = Arc<[u8]>;
@@ -30,7 +31,7 @@ pub type State = Vec<Accumulator>;
 pub enum Form {
     /// One: its key, and the result of each function.
     Single,
-    /// Its key, as many times as its one function has counted.
+    /// Its key, in as many [copies](Reducer::copies) as its one function has counted.
     Repeated,
     /// Those that its one function has kept, each after the key and before its rank.
     Ranked,
@@ -136,7 +137,12 @@ impl Reducer {
         }
     }
 
-    /// The rows of some groups, and for each row the position of its group.
+    /// How many times each of a group's rows is there.
+    pub fn copies(&self, state: &[u8]) -> i64 {
+        if self.form == Form::Repeated { unpack(state)[0].count() as i64 } else { 1 }
+    }
+
+    /// The rows of some groups, without their copies, and for each row the position of its group.
     pub fn rows<'g>(
         &self,
         groups: impl Iterator<Item = (&'g [u8], &'g [u8])>,
@@ -147,7 +153,7 @@ impl Reducer {
         let positions = states.iter().zip(0..).flat_map(|(state, position)| {
             std::iter::repeat_n(
                 position,
-                if self.form == Form::Single { 1 } else { state[0].count() },
+                if self.form == Form::Ranked { state[0].count() } else { 1 },
             )
         });
         let positions = UInt32Array::from_iter_values(positions);
@@ -163,14 +169,14 @@ impl Reducer {
                 let ranks = states.iter().flat_map(|state| 1..=state[0].count() as u64);
                 columns.push(Arc::new(UInt64Array::from_iter_values(ranks)));
             }
-            _ => columns = take_arrays(&columns, &positions, None)?,
+            _ => {}
         }
         Ok((columns, positions))
     }
 }
 
 /// Takes out the values of the distinct counts, each with the position of its function.
-pub fn take_values(state: &mut State) -> Vec<(usize, Box<[u8]>)> {
+pub fn take_values(state: &mut State) -> Vec<(usize, Row)> {
     let mut all = Vec::new();
     for (position, own) in state.iter_mut().enumerate() {
         if let Accumulator::Distinct { values, .. } = own {
@@ -182,7 +188,12 @@ pub fn take_values(state: &mut State) -> Vec<(usize, Box<[u8]>)> {
 
 /// A state as bytes.
 pub fn pack(state: &State) -> Bytes {
-    bincode::options().serialize(state).expect("a vector takes every write").into()
+    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
+    BUFFER.with_borrow_mut(|bytes| {
+        bytes.clear();
+        bincode::options().serialize_into(&mut *bytes, state).expect("a vector takes every write");
+        bytes[..].into()
+    })
 }
 
 /// The state that [`pack`] was given.

@@ -108,9 +108,28 @@ impl View {
         }
     }
 
+    /// The rows that a branch gives for groups that come or go. A last column says how many copies of
+    /// each do.
+    pub(super) fn changed_rows(
+        &self,
+        branch: &Branch,
+        groups: &[(&[u8], &[u8], i64)],
+        failures: &mut Failures,
+    ) -> Result<RecordBatch> {
+        let each =
+            groups.iter().map(|&(key, state, n)| (key, state, n * self.copies(branch, state)));
+        self.rows_of_groups(branch, &each.collect_vec(), failures)
+    }
+
+    /// How many times each row is there, of a group of the branch's part.
+    pub(super) fn copies(&self, branch: &Branch, state: &[u8]) -> i64 {
+        let reducer = branch.part().and_then(|part| self.parts[part].reducer());
+        reducer.map_or(1, |reducer| reducer.copies(state))
+    }
+
     /// The rows that a branch gives for some of its part's groups, each of which has a number. Every
     /// row has its group's as a last column, and one that fails counts for that many.
-    pub fn rows_of_groups(
+    pub(super) fn rows_of_groups(
         &self,
         branch: &Branch,
         groups: &[(&[u8], &[u8], i64)],
@@ -148,7 +167,7 @@ impl View {
         {
             return Ok(groups.iter().map(|group| group.2).sum());
         }
-        Ok(carried(&self.rows_of_groups(output, groups, failures)?).iter().sum())
+        Ok(carried(&self.changed_rows(output, groups, failures)?).iter().sum())
     }
 
     /// Turns updates of a branch's part into those of the part that it feeds, on this `side` of a join.
@@ -160,7 +179,7 @@ impl View {
         failures: &mut Failures,
     ) -> Result<Vec<Update>> {
         let groups = updates.iter().map(|((key, state), copies)| (&**key, &**state, *copies));
-        let rows = self.rows_of_groups(branch, &groups.collect_vec(), failures)?;
+        let rows = self.changed_rows(branch, &groups.collect_vec(), failures)?;
         let pairs: Vec<(Bytes, Bytes)> = match &self.parts[part] {
             Part::Join { key, rows: codecs, .. } => {
                 let keys = key.encode(rows.columns())?;

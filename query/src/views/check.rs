@@ -58,8 +58,8 @@ impl ViewAt {
     ) -> Result<Finding, QueryError> {
         let (mut own, mut expected) = (Vec::new(), Vec::new());
         for output in 0..self.view.outputs.len() {
-            for chunk in self.scan(output, Vec::new(), &[])? {
-                own.extend(prints(&chunk?.0)?);
+            for rows in self.batches(output, Vec::new())? {
+                own.extend(prints(&rows?)?);
             }
         }
         let time = snapshot.views[&self.view.name].totals(snapshot.recent_count()).time;

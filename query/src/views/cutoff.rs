@@ -12,6 +12,7 @@ use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
 use datafusion::physical_plan::PhysicalExpr;
 use datafusion::prelude::ident;
+use itertools::Itertools;
 use slotflow_operators::groups::Codec;
 
 use super::compile::refuse;
@@ -19,6 +20,8 @@ use super::groups::after;
 use super::steps::batch;
 
 const NOW: &str = "$now";
+const FEW_TIMES: usize = 40;
+const SAMPLES: i64 = 64;
 
 /// Where a window begins.
 #[derive(Debug, Clone)]
@@ -26,6 +29,8 @@ pub struct Cutoff {
     start: Arc<dyn PhysicalExpr>,
     is_inclusive: bool,
     pub(super) kind: DataType,
+    /// Whether the window is known to hold few different times.
+    pub has_few_times: bool,
 }
 
 impl PartialEq for Cutoff {
@@ -81,6 +86,16 @@ fn only_advances(expr: &Expr) -> bool {
     }
 }
 
+/// Compiles an expression of `now()` or of `block_time`, to take that as its only column.
+fn of_the_time(expr: &Expr, state: &SessionState) -> Result<Arc<dyn PhysicalExpr>> {
+    let as_column = |part: Expr| {
+        let is_time = part == now() || part.try_as_col().is_some_and(|it| it.name == "block_time");
+        Ok(if is_time { Transformed::yes(ident(NOW)) } else { Transformed::no(part) })
+    };
+    let schema = Schema::new([Arc::new(now_field())]).try_into()?;
+    state.create_physical_expr(expr.clone().transform(as_column)?.data, &schema)
+}
+
 impl Cutoff {
     /// The bytes that a time takes at the start of a key.
     pub const TIME_BYTES: usize = 9;
@@ -105,13 +120,23 @@ impl Cutoff {
         if has_now(time) || !only_advances(start) || !matches!(kind, DataType::Timestamp(..)) {
             return Self::refuse();
         }
-        let as_column = |part| {
-            Ok(if part == now() { Transformed::yes(ident(NOW)) } else { Transformed::no(part) })
-        };
-        let start = Expr::clone(start).transform(as_column)?.data;
-        let start =
-            state.create_physical_expr(start, &Schema::new([Arc::new(now_field())]).try_into()?)?;
-        Ok((Self { start, is_inclusive, kind }, Expr::clone(time)))
+        let start = of_the_time(start, state)?;
+        let mut cutoff = Self { start, is_inclusive, kind, has_few_times: false };
+        let times = of_the_time(time, state).and_then(|time| cutoff.count_times(&*time));
+        cutoff.has_few_times = times.is_ok_and(|count| count <= FEW_TIMES);
+        Ok((cutoff, Expr::clone(time)))
+    }
+
+    /// How many values `time` has in a sample of the window's seconds.
+    fn count_times(&self, time: &dyn PhysicalExpr) -> Result<usize> {
+        let now = 1 << 40;
+        let mut lengths = (0..30).map(|power| 1 << power);
+        let length =
+            lengths.find(|length| !self.contains(now - length * 1000, now).unwrap_or(false));
+        let seconds = (0..SAMPLES).map(|at| now - length.unwrap_or(1 << 30) * at / SAMPLES * 1000);
+        let key =
+            |second| self.key(time.evaluate(&batch(vec![column(second)], 1)?)?.into_array(1)?);
+        seconds.map(key).process_results(|keys| keys.dedup().count())
     }
 
     pub(super) fn refuse<T>() -> Result<T> {

@@ -15,7 +15,7 @@ use slotflow_chain::{Commitment, Slot};
 use slotflow_operators::groups::Codec;
 use tokio::sync::{OnceCell, watch};
 
-use super::read::select;
+use super::conditions::select;
 use super::steps::carried;
 use super::{Failures, Followed, Follower, Layer, View};
 use crate::{Engine, QueryError};
@@ -185,7 +185,7 @@ fn net_rows(view: &View, layers: &[(Arc<Layer>, i64)]) -> Result<(RecordBatch, I
         let each = layers
             .iter()
             .flat_map(|(layer, sign)| layer.of_part(part).iter().flat_map(|it| it.sides(*sign)));
-        let rows = view.rows_of_groups(output, &each.collect_vec(), &mut Failures::default())?;
+        let rows = view.changed_rows(output, &each.collect_vec(), &mut Failures::default())?;
         copies.extend_from_slice(carried(&rows));
         batches.push(conform(&rows, &view.schema)?);
     }

@@ -159,7 +159,7 @@ impl SolPrices {
 
     fn load(&mut self, times: Range<i64>) -> Result<()> {
         for chunk in self.view.scan(0, within(&self.view, &times)?, &[])? {
-            let [times, prices] = floats(&chunk?.0, ["time", "price"])?;
+            let [times, prices] = floats(&chunk?.rows, ["time", "price"])?;
             let each = times.iter().zip(&prices);
             self.prices
                 .extend(each.filter_map(|(time, price)| Some((time? as i64 / 1000, price?))));
@@ -183,7 +183,7 @@ impl<'r> Reader<'r> {
             Market::Pool(pool) => {
                 let pools = snapshot.view(CANDLE_VIEWS[2])?;
                 let mut found = pools.scan(0, vec![equal(&pools, "pool", pool)?], &[])?;
-                let (rows, ..) = found.next().ok_or(QueryError::NoTrades)??;
+                let rows = found.next().ok_or(QueryError::NoTrades)??.rows;
                 let mint = rows
                     .column_by_name("base_mint")
                     .and_then(|mints| mints.as_string_opt::<i32>()?.iter().next()?);
@@ -253,7 +253,7 @@ impl<'r> Reader<'r> {
         let conditions = [self.conditions.clone(), within(&self.seconds, &times)?].concat();
         let (mut candles, mut count, mut latest) = (Candles::new(), 0, None);
         for chunk in self.seconds.scan(0, conditions, &[])? {
-            let rows = chunk?.0;
+            let rows = chunk?.rows;
             let [time, open, high, low, close, opened, closed] =
                 floats(&rows, ["time", "open", "high", "low", "close", "opened", "closed"])?;
             let [volume, quote_volume, trades] =

@@ -122,10 +122,10 @@ impl TableProvider for ViewTable {
         let mut parts = Parts::new(self.view.schema.project(&columns)?.into());
         for output in 0..self.view.outputs.len() {
             let (at, columns, conditions) = (at.clone(), columns.clone(), conditions.clone());
-            parts.add_stream(move || match at.scan(output, conditions.clone(), &[]) {
+            parts.add_stream(move || match at.batches(output, conditions.clone()) {
                 Ok(chunks) => {
                     let columns = columns.clone();
-                    stream::iter(chunks.map(move |chunk| Ok(chunk?.0.project(&columns)?))).boxed()
+                    stream::iter(chunks.map(move |chunk| Ok(chunk?.project(&columns)?))).boxed()
                 }
                 Err(error) => stream::iter([Err(error)]).boxed(),
             });

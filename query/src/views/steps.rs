@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::datatypes::{Field, Int64Type, Schema};
 use datafusion::common::Result;
-use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal};
 use datafusion::physical_plan::PhysicalExpr;
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,15 @@ impl Step {
     /// Whether every row comes out of it, without fail.
     pub(super) fn only_picks(&self) -> bool {
         matches!(self, Self::Project { columns, .. } if columns.iter().all(|column| column.is::<Column>()))
+    }
+
+    /// Whether it does no more than pick columns, or compare one with a value.
+    pub(super) fn is_quick(&self) -> bool {
+        let Self::Filter(condition) = self else { return self.only_picks() };
+        let comparison = condition.downcast_ref::<BinaryExpr>();
+        comparison.is_some_and(|it| {
+            it.op().supports_propagation() && it.left().is::<Column>() && it.right().is::<Literal>()
+        })
     }
 
     /// Gives `failed` each row that is left out because of an error.
