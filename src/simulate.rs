@@ -62,6 +62,7 @@ impl From<Chain> for Settings {
             seed,
             transactions: transactions as usize,
             fork_chance: f64::from(forks) / 100.0,
+            has_dollars: true,
             ..Self::default()
         }
     }
@@ -111,6 +112,7 @@ A simulated chain, with forks, is streaming in over gRPC. In another terminal, t
 
   curl http://{address}/status
   curl 'http://{address}/views/program_activity?order=-transactions&limit=5'
+  curl 'http://{address}/candles?token=SOL&interval=5s'
   curl http://{address}/sql -d 'SELECT protocol, side, base_mint, price FROM swaps ORDER BY slot DESC LIMIT 5'
 
 or send this to ws://{address} for a live feed:

@@ -96,7 +96,7 @@ impl StoreConfig {
         let copy = parquet::backup(&self.path, to)?;
         let slots = copy.coverage.first().zip(copy.coverage.last()).map_or("no slots".into(), span);
         say(&format!(
-            "{} holds {slots}, in {} MB",
+            "{} holds the views, the journal, and tables of {slots} in {} MB",
             to.display(),
             copy.contents.bytes().unwrap_or(0).div_ceil(1_000_000)
         ));

@@ -38,10 +38,10 @@ pub async fn run(store: &StoreConfig, config: &Config, plugins: Plugins) -> anyh
             break;
         }
     }
-    let (mut faults, mut skipped, mut views, mut rows) = (Vec::new(), Vec::new(), 0, 0);
+    let (mut faults, mut notes, mut views, mut rows) = (Vec::new(), Vec::new(), 0, 0);
     for (name, found) in findings {
         match found {
-            Ok(Finding { equal, extra, lacking }) => {
+            Ok(Finding { equal, extra, lacking, rounded }) => {
                 (views, rows) = (views + 1, rows + equal + extra);
                 if extra + lacking > 0 {
                     let (extra, lacking) = (count(extra, "row"), count(lacking, "row"));
@@ -49,13 +49,20 @@ pub async fn run(store: &StoreConfig, config: &Config, plugins: Plugins) -> anyh
                         "view {name}: it has {extra} that its SQL does not give, and lacks {lacking}"
                     ));
                 }
+                if rounded > 0 {
+                    let rows = count(rounded, "row");
+                    notes.push(format!("view {name}: in {rows} a sum of floats differs, as it can if its terms cancel"));
+                }
             }
-            Err(error) => skipped.push(format!("view {name}: {}", describe(&error))),
+            Err(error @ (QueryError::OutOfMemory | QueryError::ViewFailed(_))) => {
+                notes.push(format!("view {name} is not compared: {}", describe(&error)))
+            }
+            Err(error) => faults.push(format!("view {name}: {}", describe(&error))),
         }
     }
     let differing = faults.len() as u64;
     list("FAULT", faults);
-    list("skipped", skipped);
+    list("note", notes);
     let (views, rows) = (count(views, "view"), count(rows, "row"));
     say(&format!("compared {views} of {rows} with their SQL: {}", count(differing, "fault")));
     Ok(differing)

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
+use datafusion::common::DataFusionError;
 use itertools::Itertools;
 use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
@@ -14,8 +15,8 @@ use slotflow_chain::{Commitment, Slot};
 
 use crate::scan::external;
 use crate::views::{
-    CANDLE_VIEWS, CandleRead, Condition, Defined, Finding, Followed, Follower, Tables, View,
-    ViewRead, define,
+    CANDLE_VIEWS, CandleRead, Condition, Defined, Finding, Followed, Follower, Status, Tables,
+    View, ViewRead, define,
 };
 use crate::{Answer, Engine, QueryError, Running, Snapshot};
 
@@ -61,14 +62,13 @@ impl Engine {
         self.spawn(async move { Ok(define(views, keep).await) })
     }
 
-    /// What `reduce` makes of the columns that a view reads, in the last few blocks of `slots` as they are
+    /// The columns that a view reads, in the last few blocks of `slots` as they are
     /// finalized now, and the slots that those account for.
-    pub fn read_tables<T: Send + 'static>(
+    pub fn read_tables(
         &self,
         view: Arc<View>,
         slots: RangeInclusive<Slot>,
-        reduce: fn(&View, &Tables) -> T,
-    ) -> Running<(RangeInclusive<Slot>, T)> {
+    ) -> Running<(RangeInclusive<Slot>, Tables)> {
         let snapshot = self.catalog().snapshot(Commitment::Finalized);
         self.spawn(async move {
             let slots = snapshot.last_few(slots).await?;
@@ -84,7 +84,7 @@ impl Engine {
                     .try_collect()?;
                 tables.insert(table, concat_batches(&schema, &all)?);
             }
-            Ok((slots, reduce(&view, &tables)))
+            Ok((slots, tables))
         })
     }
 
@@ -138,6 +138,9 @@ impl Engine {
                 let status = snapshot.views.get(&name).map(|view| view.status.clone());
                 match snapshot.view(&name) {
                     Err(QueryError::Filling) if status != before => before = status,
+                    Err(QueryError::ViewFailed(why)) if status != Some(Status::Live) => {
+                        return Err(DataFusionError::Execution(why).into());
+                    }
                     view => return view?.check(&engine.planner, snapshot).await,
                 }
             }

@@ -4,7 +4,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
+use fjall::compaction::Leveled;
+use fjall::config::PartitioningPolicy;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Snapshot};
 pub use fjall::{Error as ShelfError, Slice};
 
@@ -18,6 +21,7 @@ const CACHE_BYTES: u64 = 32 << 20;
 /// The least that the store allows. A start reads all of it.
 const JOURNAL_BYTES: u64 = 64 << 20;
 const MEMTABLE_BYTES: u64 = 4 << 20;
+const TABLE_BYTES: u64 = 16 << 20;
 
 /// The SQL of each view that was made at run time.
 pub fn load_definitions(folder: &Path) -> Result<BTreeMap<String, String>, DiskError> {
@@ -47,9 +51,23 @@ impl Shelves {
         builder.cache_size(CACHE_BYTES).max_journaling_size(JOURNAL_BYTES).open().map(Self)
     }
 
+    /// Whether a view has a shelf.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.keyspace_exists(name)
+    }
+
     /// The shelf of a view, which is empty if it had none.
     pub fn get(&self, name: &str) -> Result<Shelf, ShelfError> {
-        let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
+        // A whole table's filter can be too large for the cache, and is then read again for each key.
+        let in_pieces = || PartitioningPolicy::new([false, true]);
+        let levels = Leveled::default().with_l0_threshold(8).with_table_target_size(TABLE_BYTES);
+        let options = || {
+            KeyspaceCreateOptions::default()
+                .max_memtable_size(MEMTABLE_BYTES)
+                .filter_block_partitioning_policy(in_pieces())
+                .index_block_partitioning_policy(in_pieces())
+                .compaction_strategy(Arc::new(levels))
+        };
         Ok(Shelf { keyspace: self.0.keyspace(name, options)?, snapshot: self.0.snapshot() })
     }
 
@@ -88,11 +106,6 @@ impl Shelf {
     /// The value of a key.
     pub fn get(&self, key: &[u8]) -> Result<Option<Slice>, ShelfError> {
         self.snapshot.get(&self.keyspace, key)
-    }
-
-    /// Whether it has no key.
-    pub fn is_empty(&self) -> Result<bool, ShelfError> {
-        self.snapshot.is_empty(&self.keyspace)
     }
 
     /// Keys and values, in order.

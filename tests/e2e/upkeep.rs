@@ -242,13 +242,14 @@ async fn verify_finds_a_view_that_differs_from_its_sql_and_none_where_sql_leaves
         "ties: SELECT signature, success FROM transactions ORDER BY success LIMIT 2",
         "ranks: SELECT signature FROM transactions QUALIFY row_number() OVER (PARTITION BY success ORDER BY slot) = 1",
         "firsts: SELECT first_value(signature ORDER BY slot) AS a, last_value(signature ORDER BY slot) AS b FROM transactions",
+        "floats: SELECT post_mint, sum((CAST(post_amount AS DOUBLE) - pre_amount) / 1e6) AS net FROM token_balances GROUP BY 1",
         "near: SELECT slot, approx_distinct(fee_payer) AS n FROM transactions GROUP BY 1 ORDER BY median(compute_units) LIMIT 2",
     ];
     let (views, own, other) =
         (format!("views:\n  {}", open.join("\n  ")), Folder::new(), Folder::new());
     store(&own, &views, &[&spaced(3, 1)]).await;
     let said = own.output(&["verify", "config.yaml"]).await;
-    assert!(said.contains("compared 13 views"), "{said}");
+    assert!(said.contains("compared 14 views"), "{said}");
 
     let mut chain = spaced(3, 1);
     sell_sol(&mut chain[1], 2_000_000_000, 300_000_000);
@@ -281,4 +282,21 @@ async fn a_backup_has_what_views_count_of_blocks_that_retention_has_deleted() {
     let server = folder.run(&(Geyser::start().await.source() + keys)).await;
     assert_eq!(server.get("/views/all").await["rows"], json!([{"n": 3}]));
     assert!(folder.output(&["verify", "config.yaml"]).await.contains("views are not compared"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_1_a_view_that_was_stopped_while_retention_went_on_has_no_hole() {
+    let (folder, chain) = (Folder::new(), spaced(3, 100_000));
+    let keys = "store: {retention: {age: 1h}}
+views: {all: 'SELECT min(slot) AS first FROM (SELECT slot, count(*) AS n FROM blocks GROUP BY 1)'}";
+    store(&folder, keys, &[&chain[..1]]).await;
+    let narrow = format!("{keys}\nview_memory: 1B");
+    let config = store(&folder, &narrow, &[&chain[1..2], &chain[2..]]).await;
+    let server = folder.run(&config).await;
+    assert_eq!(server.listed("all").await["status"], "stopped");
+    let left = async || server.rows("SELECT slot FROM blocks").await.len();
+    eventually("retention", async || (left().await == 1).then_some(())).await;
+    server.kill().await;
+    let server = folder.run(&(Geyser::start().await.source() + keys)).await;
+    assert_eq!(server.get("/views/all").await["rows"], json!([{"first": chain[2].meta.slot}]));
 }

@@ -266,3 +266,21 @@ async fn promise_6_a_slow_view_holds_up_nothing_else() {
     assert_eq!(server.get("/views/slow").await["rows"], json!([{"far": true}]));
     assert!(server.terminate().await.success());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_3_a_view_that_is_replaced_while_it_fills_leaves_nothing_to_the_next() {
+    let (_folder, _geyser, server) = loaded("").await;
+    let distance = "levenshtein(repeat(leader, 50), repeat(blockhash, 50))";
+    let slow =
+        format!("SELECT slot, count(*) FILTER (WHERE {distance} > 0) AS n FROM blocks GROUP BY 1");
+    let next = "SELECT fee, count(*) AS n FROM transactions GROUP BY 1";
+    server.put_view("replaced", &slow).await;
+    assert_eq!(server.set_view("replaced", Some(next)).await.0, 200);
+    // It begins later and does more, so the first has ended by the time that it is live.
+    server.put_view("witness", &slow.replace("50", "60")).await;
+    eventually("the witness", async || {
+        (server.listed("witness").await["status"] == "live").then_some(())
+    })
+    .await;
+    server.assert_view("replaced", next, "finalized").await;
+}

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use super::backfills::Backfills;
 use super::runner::{Report, Runner, Task};
 use super::tip::Tip;
-use super::{Fault, Order, Partial, record};
+use super::{Order, record};
 use crate::AbortOnPanic;
 
 /// How long a step waits for a view. The sources can be some seconds ahead before they wait.
@@ -50,7 +50,6 @@ struct Running {
     backfills: Backfills,
     views: BTreeMap<String, Runner>,
     tip: Tip,
-    reads: usize,
     stepped: Instant,
     flushed: Instant,
     applied: Option<Instant>,
@@ -68,7 +67,6 @@ impl Keeper {
             waiting: VecDeque::new(),
             backfills: Backfills::default(),
             views: BTreeMap::new(),
-            reads: 0,
             stepped: Instant::now(),
             flushed: Instant::now(),
             applied: None,
@@ -117,7 +115,6 @@ impl Running {
                 self.publish(Vec::new());
             }
             Order::Filled(id, found) => {
-                self.reads -= 1;
                 if let Some(view) = self.views.values_mut().find(|view| view.id == id) {
                     view.send(Task::Filled(found));
                 }
@@ -153,11 +150,8 @@ impl Running {
         if self.flushed.elapsed() >= FLUSH_EVERY {
             self.flush();
         }
-        let given_up = self.views.extract_if(.., |_, own| own.has_ended());
-        let given_up: Vec<_> = given_up.map(|(_, own)| own.view.clone()).collect();
-        if !given_up.is_empty() {
-            self.open(given_up.into_iter());
-        }
+        let history = || self.keeper.engine.catalog().coverage();
+        self.views.values_mut().for_each(|view| view.recover(&self.keeper, history, &self.tip));
         self.read_history();
     }
 
@@ -289,18 +283,16 @@ impl Running {
     ///
     /// The catalog has just the steps that the views have been sent, so a read does too.
     fn read_history(&mut self) {
-        while self.reads < MOST_READS {
+        while self.views.values().filter(|view| view.takes_a_turn()).count() < MOST_READS {
             let wanting = self.views.values_mut().filter_map(|view| Some((view.wanted()?, view)));
             let Some((slots, own)) = wanting.max_by_key(|(slots, _)| *slots.end()) else { return };
-            self.reads += 1;
             own.send(Task::Reading);
             let (id, name, orders) =
                 (own.id, own.view.name.clone(), self.keeper.own_orders.clone());
-            let read = self.keeper.engine.read_tables(own.view.clone(), slots, Partial::new);
+            let read = self.keeper.engine.read_tables(own.view.clone(), slots);
             self.keeper.runtime.spawn(async move {
-                let found =
-                    read.await.map_err(Fault::from).and_then(|(slots, it)| Ok((slots, it?)));
-                if let Err(Fault::Query(error @ QueryError::Store(_))) = &found {
+                let found = read.await;
+                if let Err(error @ QueryError::Store(_)) = &found {
                     tracing::warn!("cannot fill the view {name} yet: {}", describe(error));
                     tokio::time::sleep(RETRY).await;
                 }

@@ -208,8 +208,8 @@ impl Maintained {
 
     pub(super) fn fill(&mut self, found: Found) -> Result<(), Fault> {
         let is_read_whole = std::mem::take(&mut self.is_read_whole);
-        let (slots, partial) = match found {
-            Err(Fault::Query(QueryError::Store(_))) => return Ok(()),
+        let (slots, tables) = match found {
+            Err(QueryError::Store(_)) => return Ok(()),
             found => found?,
         };
         if !is_read_whole {
@@ -219,7 +219,7 @@ impl Maintained {
         metrics::counter!("slotflow_view_slots_filled_total").increment(count);
         self.slots_done += count;
         self.missing.remove(slots);
-        self.add_finalized(&partial)?;
+        self.add_finalized(&Partial::new(&self.view, &tables)?)?;
         self.go_live()
     }
 

@@ -23,7 +23,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use slotflow_chain::Slot;
-use slotflow_query::views::View;
+use slotflow_query::views::{Tables, View};
 use slotflow_query::{Change, QueryError};
 use slotflow_sinks::views::ShelfError;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -36,8 +36,8 @@ use self::runner::Report;
 /// DataFusion walks an expression recursively. Only the pages that it touches are used.
 const STACK: usize = 256 << 20;
 
-/// A view's share of some slots of history.
-type Found = Result<(RangeInclusive<Slot>, Partial), Fault>;
+/// Some slots of history, and what a view reads of them.
+type Found = Result<(RangeInclusive<Slot>, Tables), QueryError>;
 
 /// What the keeper is told.
 pub(crate) enum Order {
@@ -67,6 +67,8 @@ pub(crate) enum Fault {
     Shelf(#[from] ShelfError),
     #[error("it needs more than its {0} MB of memory: narrow it, or raise `view_memory`")]
     Memory(usize),
+    #[error("it has not kept up with the chain for an hour: make it simpler")]
+    Slow,
     #[error("its thread cannot be started")]
     Thread(#[from] std::io::Error),
 }

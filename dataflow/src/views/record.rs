@@ -35,13 +35,25 @@ impl Saved {
         shelves: &Shelves,
         history: &Coverage,
     ) -> Result<Self, ShelfError> {
-        let shelf = shelves.get(&view.name)?;
-        let is_trusted = shelf.get(DOUBT)?.is_none();
-        let record = (shelf.get(RECORD)?)
-            .and_then(|text| serde_json::from_slice::<Record>(&text).ok())
-            .filter(|record| is_trusted && record.identity == view.identity)
-            .and_then(|record| record.beside(history));
-        if record.is_none() && !shelf.is_empty()? {
+        let mut record = None;
+        if shelves.has(&view.name) {
+            let shelf = shelves.get(&view.name)?;
+            let is_trusted = shelf.get(DOUBT)?.is_none();
+            record = (shelf.get(RECORD)?)
+                .and_then(|text| serde_json::from_slice::<Record>(&text).ok())
+                .filter(|record| is_trusted && record.identity == view.identity)
+                .and_then(|record| {
+                    let name = &view.name;
+                    record.beside(history).or_else(|| {
+                        tracing::warn!(
+                            "history has changed under the view {name}, so it begins again"
+                        );
+                        None
+                    })
+                });
+        }
+        // Also an empty shelf, which the thread of a view that was replaced may yet write to.
+        if record.is_none() {
             shelves.retain(|name| name != view.name)?;
         }
         Ok(Self { shelf: shelves.get(&view.name)?, record })
@@ -60,6 +72,11 @@ pub(super) fn doubt(name: &str, shelves: &Shelves) -> Result<(), ShelfError> {
 impl Record {
     /// Adds to `missing` the rest of `history`, unless the groups cannot be brought up to that.
     fn beside(mut self, history: &Coverage) -> Option<Self> {
+        // Retention does not wait for a view that has stopped.
+        let next = self.coverage.last().map_or(0, |last| last + 1);
+        if self.missing.first().unwrap_or(next) < history.kept_from() {
+            return None;
+        }
         let mut held = self.coverage.slots();
         self.missing.intervals().for_each(|(first, last)| held.remove(first..=last));
         for part in history.parts() {

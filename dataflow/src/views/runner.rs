@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use slotflow_chain::{Coverage, Slot, describe};
 use slotflow_query::Change;
@@ -20,6 +21,9 @@ use crate::AbortOnPanic;
 const MOST_QUEUED: usize = 256 << 20;
 /// What any task counts for at the least.
 const TASK_BYTES: usize = 64 << 10;
+/// Retention waits for a view that is catching up, and cannot do so for ever.
+const LONGEST_LAG: Duration = Duration::from_secs(3600);
+const LONGEST_TURN: Duration = Duration::from_secs(5);
 const FEED_BYTES: usize = 12 << 20;
 
 pub(super) enum Task {
@@ -56,7 +60,10 @@ pub(super) struct Runner {
     published: Arc<Published>,
     wanted: Option<RangeInclusive<Slot>>,
     is_opening: bool,
-    is_reading: bool,
+    /// Since when slots are being read for it, or worked out.
+    reading: Option<Instant>,
+    /// Since when it has not kept up, if it has had to be opened again.
+    lagging: Option<Instant>,
     /// Has the thread pass over the tasks that are left.
     is_ending: Arc<AtomicBool>,
 }
@@ -74,7 +81,8 @@ impl Runner {
             published: Published::empty(view.clone(), status, feed.clone()).into(),
             wanted: None,
             is_opening: true,
-            is_reading: false,
+            reading: None,
+            lagging: None,
             is_ending: Arc::default(),
         };
         let (id, orders, is_ending) =
@@ -105,11 +113,12 @@ impl Runner {
     }
 
     pub(super) fn send(&mut self, task: Task) {
-        if self.has_stopped() || self.is_ending.load(Ordering::Relaxed) {
+        if self.is_ending() {
             return;
         }
         if self.queued.iter().map(|task| task.bytes).sum::<usize>() > MOST_QUEUED {
             tracing::warn!("the view {} cannot keep up, so it will read history", self.view.name);
+            self.lagging.get_or_insert_with(Instant::now);
             return self.end();
         }
         let mut queued = Queued { bytes: TASK_BYTES, ..Queued::default() };
@@ -119,7 +128,7 @@ impl Runner {
                     (queued.blocks, queued.bytes) = (queued.blocks + 1, queued.bytes + rows.size());
                 }
             }
-            Task::Reading => self.is_reading = true,
+            Task::Reading => self.reading = Some(Instant::now()),
             Task::Filled(_) => queued.ends_read = true,
             Task::Flush | Task::End => {}
         }
@@ -129,14 +138,19 @@ impl Runner {
 
     /// Has it put on disk what it has worked out so far, and do no more.
     pub(super) fn end(&mut self) {
-        if !self.has_stopped() && !self.is_ending.swap(true, Ordering::Relaxed) {
+        if !self.is_ending.swap(true, Ordering::Relaxed) {
             self.queued.push_back(Queued::default());
             _ = self.tasks.send(Task::End);
         }
     }
 
     pub(super) fn hear(&mut self, report: Report) {
-        self.is_reading &= !self.queued.pop_front().is_some_and(|task| task.ends_read);
+        if self.has_stopped() {
+            return;
+        }
+        if self.queued.pop_front().is_some_and(|task| task.ends_read) {
+            self.reading = None;
+        }
         match report {
             Report::Done(published, wanted) => (self.published, self.wanted) = (published, wanted),
             Report::Stopped(why) => {
@@ -146,11 +160,15 @@ impl Runner {
                 self.published =
                     Published::empty(self.view.clone(), Status::Stopped(why), feed).into();
                 self.queued.clear();
-                self.wanted = None;
+                (self.wanted, self.reading) = (None, None);
+                self.is_ending.store(true, Ordering::Relaxed);
             }
         }
         self.is_opening = false;
         self.is_late &= self.is_busy();
+        if self.published().status == Status::Live {
+            self.lagging = None;
+        }
     }
 
     pub(super) fn is_busy(&self) -> bool {
@@ -169,18 +187,34 @@ impl Runner {
         matches!(self.published.status, Status::Stopped(_))
     }
 
-    pub(super) fn has_ended(&self) -> bool {
-        self.is_ending.load(Ordering::Relaxed) && !self.is_busy() && !self.has_stopped()
+    fn is_ending(&self) -> bool {
+        self.is_ending.load(Ordering::Relaxed)
+    }
+
+    /// Opens it again if it was given up on and has ended, or stops it if that has not helped.
+    pub(super) fn recover(&mut self, keeper: &Keeper, history: impl Fn() -> Coverage, tip: &Tip) {
+        let Some(since) = self.lagging.filter(|_| !self.has_stopped()) else { return };
+        if since.elapsed() > LONGEST_LAG {
+            self.hear(Report::Stopped(Fault::Slow.to_string()));
+        } else if self.is_ending() && !self.is_busy() {
+            *self = Self::start(self.view.clone(), keeper, &history(), tip);
+            self.lagging = Some(since);
+        }
+    }
+
+    /// Whether it counts among the few views that are read for at once.
+    pub(super) fn takes_a_turn(&self) -> bool {
+        self.reading.is_some_and(|since| since.elapsed() < LONGEST_TURN)
     }
 
     /// The slots to read for it next.
     pub(super) fn wanted(&self) -> Option<RangeInclusive<Slot>> {
-        self.wanted.clone().filter(|_| !self.is_reading && !self.is_ending.load(Ordering::Relaxed))
+        self.wanted.clone().filter(|_| self.reading.is_none() && !self.is_ending())
     }
 
     /// The view after all the steps that there have been.
     pub(super) fn published(&self) -> Arc<Published> {
-        if !self.is_live() || !(self.is_busy() || self.is_ending.load(Ordering::Relaxed)) {
+        if !self.is_live() || !(self.is_busy() || self.is_ending()) {
             return self.published.clone();
         }
         let blocks = self.queued.iter().map(|task| task.blocks).sum();

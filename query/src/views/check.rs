@@ -3,6 +3,7 @@
 //! Where SQL leaves the answer open, the plan is made to choose as a view does: between rows that tie,
 //! and for percentiles.
 
+use std::cmp::Ordering;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::{
     Accumulator, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, SortExpr, TableScan,
     Volatility, create_udaf,
@@ -24,10 +26,10 @@ use slotflow_chain::rows::conform;
 use slotflow_chain::tables::Table;
 use slotflow_operators::groups::{Codec, Form, Kind, Reducer, State, pack, unpack};
 
-use super::compile::columns_of;
+use super::compile::{columns_of, types_of};
 use super::read::ViewAt;
 use super::steps::batch;
-use super::{cutoff, functions};
+use super::{Part, cutoff, functions};
 use crate::planner::Planner;
 use crate::scan::{Reading, TableAt};
 use crate::{QueryError, Snapshot};
@@ -44,6 +46,8 @@ pub struct Finding {
     pub extra: u64,
     /// Those that only its SQL gives.
     pub lacking: u64,
+    /// Of the equal ones, those whose sums of floats differ, as they can where the terms cancel.
+    pub rounded: u64,
 }
 
 /// A hash of a row's exact columns, and its floats.
@@ -76,22 +80,23 @@ impl ViewAt {
                 |(a, b): &(&f64, &f64)| (*a - *b).abs() <= tolerance * b.abs().min(f64::MAX);
             let unlike = a.1.iter().zip(&b.1).filter(|pair| !is_near(pair));
             let mut floats = unlike.filter(|(a, b)| !(a.is_nan() && b.is_nan()));
-            a.0.cmp(&b.0).then_with(|| {
-                floats.next().map_or(std::cmp::Ordering::Equal, |(a, b)| a.total_cmp(b))
-            })
+            a.0.cmp(&b.0)
+                .then_with(|| floats.next().map_or(Ordering::Equal, |(a, b)| a.total_cmp(b)))
         };
         for all in [&mut own, &mut expected] {
             all.sort_unstable_by(|a, b| order(a, b, 0.0));
         }
-        let mut finding = Finding::default();
-        for pair in own.iter().merge_join_by(&expected, |a, b| order(a, b, TOLERANCE)) {
-            match pair {
-                EitherOrBoth::Both(..) => finding.equal += 1,
-                EitherOrBoth::Left(_) => finding.extra += 1,
-                EitherOrBoth::Right(_) => finding.lacking += 1,
-            }
-        }
-        Ok(finding)
+        let shared = |order: &dyn Fn(&Print, &Print) -> Ordering| {
+            let pairs = own.iter().merge_join_by(&expected, |a, b| order(a, b));
+            pairs.filter(EitherOrBoth::is_both).count() as u64
+        };
+        let near = shared(&|a, b| order(a, b, TOLERANCE));
+        let mut functions =
+            self.view.parts.iter().filter_map(Part::reducer).flat_map(|it| &it.functions);
+        let adds_floats = functions.any(|it| matches!(it.kind, Kind::Sum { scale: None, .. }));
+        let equal = if adds_floats { shared(&|a, b| a.0.cmp(&b.0)) } else { near };
+        let (extra, lacking) = (own.len() as u64 - equal, expected.len() as u64 - equal);
+        Ok(Finding { equal, extra, lacking, rounded: equal - near })
     }
 }
 
@@ -165,12 +170,11 @@ fn settled_call(mut call: AggregateFunction, schema: &DFSchema) -> Result<Expr> 
         ("first_value", _) => call.params.order_by.extend(ties),
         ("last_value", _) => call.params.order_by.extend(ties.iter().map(SortExpr::reverse)),
         ("approx_distinct", _) | (_, Kind::Percentile(_)) => {
-            let (types, result) =
-                (super::compile::types_of(&inputs, schema)?, function.result.clone());
+            let (types, result) = (types_of(&inputs, schema)?, function.result.clone());
             let name = format!("as_in_a_view_{}", Expr::AggregateFunction(call).schema_name());
             let key = Codec::ascending([])?;
             let reducer = Arc::new(Reducer { key, functions: vec![function], form: Form::Single });
-            let begin = move |_: datafusion::logical_expr::function::AccumulatorArgs<'_>| {
+            let begin = move |_: AccumulatorArgs<'_>| {
                 Ok(Box::new(AsInAView { state: reducer.empty(), reducer: reducer.clone() }) as _)
             };
             let (begin, state) = (Arc::new(begin), vec![DataType::Binary].into());

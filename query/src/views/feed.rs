@@ -14,6 +14,7 @@ use slotflow_chain::tables::BlockRows;
 use slotflow_chain::{Commitment, Slot};
 use slotflow_operators::groups::Codec;
 use tokio::sync::{OnceCell, watch};
+use tokio::task::block_in_place;
 
 use super::conditions::select;
 use super::steps::carried;
@@ -166,7 +167,9 @@ impl Follower {
                 // A view's expressions can be slow and deep, so they are not for the threads that deliver.
                 let work_out = async || {
                     let (view, layers) = (view.clone(), layers.clone());
-                    engine.spawn(async move { Ok(net_rows(&view, &layers)?) }).await
+                    engine
+                        .spawn(async move { Ok(block_in_place(|| net_rows(&view, &layers))?) })
+                        .await
                 };
                 delta.rows.get_or_try_init(work_out).await?.clone()
             }

@@ -54,6 +54,7 @@ struct Folded {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
     market: Market,
+    mint: String,
     quote: Option<String>,
     grid: (i64, i64),
     /// The feed of each view that is read, and how often its past has changed.
@@ -178,20 +179,19 @@ impl<'r> Reader<'r> {
         let equal =
             |view: &ViewAt, column, value| Condition::parse(&view.view.schema, column, value);
         let mut conditions = Vec::new();
-        match &read.market {
-            Market::Token(mint) => conditions.push(equal(&seconds, "base_mint", mint)?),
+        let mint = match &read.market {
+            Market::Token(mint) => mint.clone(),
             Market::Pool(pool) => {
+                conditions.push(equal(&seconds, "pool", pool)?);
                 let pools = snapshot.view(CANDLE_VIEWS[2])?;
                 let mut found = pools.scan(0, vec![equal(&pools, "pool", pool)?], &[])?;
                 let rows = found.next().ok_or(QueryError::NoTrades)??.rows;
-                let mint = rows
-                    .column_by_name("base_mint")
-                    .and_then(|mints| mints.as_string_opt::<i32>()?.iter().next()?);
-                let mint = mint.ok_or(QueryError::NoTrades)?.to_owned();
-                conditions.push(Condition::parse(&seconds.view.schema, "base_mint", &mint)?);
-                conditions.push(equal(&seconds, "pool", pool)?);
+                let mints = rows.column_by_name("base_mint");
+                let mint = mints.and_then(|mints| mints.as_string_opt::<i32>()?.iter().next()?);
+                mint.ok_or(QueryError::NoTrades)?.to_owned()
             }
-        }
+        };
+        conditions.push(Condition::parse(&seconds.view.schema, "base_mint", &mint)?);
         conditions.extend(
             read.quote.as_ref().map(|mint| equal(&seconds, "quote_mint", mint)).transpose()?,
         );
@@ -208,6 +208,7 @@ impl<'r> Reader<'r> {
         };
         let key = views.map(revisions).collect::<Option<_>>().map(|revisions| Key {
             market: read.market.clone(),
+            mint,
             quote: read.quote.clone(),
             grid: (read.interval, read.origin),
             revisions,

@@ -40,6 +40,8 @@ pub struct Settings {
     pub fork_chance: f64,
     /// How many blocks are built on one before it is finalized.
     pub finality: usize,
+    /// Whether two of the busy pools trade SOL for USDC, which gives SOL a price.
+    pub has_dollars: bool,
 }
 
 impl Default for Settings {
@@ -51,6 +53,7 @@ impl Default for Settings {
             transactions: 400,
             fork_chance: 0.05,
             finality: 2,
+            has_dollars: false,
         }
     }
 }
@@ -124,7 +127,7 @@ impl Simulator {
             block_height: Some(proto::BlockHeight { block_height: settings.first_slot / 10 * 9 }),
             ..Default::default()
         };
-        let traffic = Traffic::new(random.random());
+        let traffic = Traffic::new(random.random(), settings.has_dollars);
         Self { settings, random, traffic, head, unfinalized: VecDeque::new(), banks: 0 }
     }
 

@@ -35,11 +35,12 @@ enum Kind {
 pub(super) struct Traffic {
     seed: u64,
     random: ChaCha8Rng,
+    has_dollars: bool,
 }
 
 impl Traffic {
-    pub(super) fn new(seed: u64) -> Self {
-        Self { seed, random: ChaCha8Rng::seed_from_u64(seed) }
+    pub(super) fn new(seed: u64, has_dollars: bool) -> Self {
+        Self { seed, random: ChaCha8Rng::seed_from_u64(seed), has_dollars }
     }
 
     pub(super) fn leader(&self, slot: Slot) -> Address {

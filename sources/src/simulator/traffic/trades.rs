@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rand::RngExt;
 use slotflow_chain::Address;
-use slotflow_chain::addresses::WRAPPED_SOL;
+use slotflow_chain::addresses::{USDC, WRAPPED_SOL};
 
 use super::super::builder::{Call, Holding, Plan, TOKEN_ACCOUNT_RENT};
 use super::{Kind, SYSTEM, TOKEN, Traffic, call, known, open_token_account, token_call};
@@ -93,9 +93,11 @@ impl Traffic {
         let (lamports, mint) =
             (self.popular(1 << 36) + 10_000, self.address(Kind::Mint, number / 2));
         // Each token has a price of its own, which its trades stay near.
-        let tokens = lamports as f64
-            * f64::from(mint[0]).exp2().powf(0.04)
-            * self.random.random_range(0.98..1.02);
+        let (mint, rate) = match number / 2 {
+            2 if self.has_dollars => (known(USDC), 0.15),
+            _ => (mint, f64::from(mint[0]).exp2().powf(0.04)),
+        };
+        let tokens = lamports as f64 * rate * self.random.random_range(0.98..1.02);
         let sol = Side { mint: known(WRAPPED_SOL), decimals: 9, amount: lamports };
         let token = Side { mint, decimals: 6, amount: tokens as u64 };
         // An account that an earlier hop opened may not have enough to sell.
