@@ -79,7 +79,7 @@ pub struct Setup {
     pub views: (ViewControl, std::thread::JoinHandle<()>),
     pub engine: Arc<Engine>,
     pub workers: usize,
-    /// Is set while the journal takes no blocks, or the store is far behind it.
+    /// Is set while the journal takes no blocks, or the store or a view is far behind it.
     pub must_wait: watch::Sender<bool>,
     /// Is told of the finalized slots that were given up for lack of room.
     pub lost: UnboundedSender<RangeInclusive<Slot>>,
@@ -114,7 +114,9 @@ impl History {
             drained: drained.clone(),
         };
         let committer = committer.run();
-        let mut recorder = Recorder { journal, disk, catalog: catalog.clone(), must_wait, lost };
+        let views_need_time = views.needs_time.clone();
+        let mut recorder =
+            Recorder { journal, disk, catalog: catalog.clone(), views_need_time, must_wait, lost };
         let run = async move {
             let (sender, mut recorded) = tokio::sync::oneshot::channel();
             tokio::task::spawn_blocking(move || {

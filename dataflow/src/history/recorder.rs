@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
@@ -35,6 +36,7 @@ pub(super) struct Recorder {
     pub(super) journal: Journal,
     pub(super) disk: Disk,
     pub(super) catalog: Arc<Catalog>,
+    pub(super) views_need_time: Arc<AtomicBool>,
     pub(super) must_wait: watch::Sender<bool>,
     pub(super) lost: mpsc::UnboundedSender<RangeInclusive<Slot>>,
 }
@@ -93,7 +95,9 @@ impl Recorder {
     fn record(&mut self, waiting: &mut VecDeque<Waiting>) -> Vec<Step> {
         let written = self.write(waiting);
         let error = written.as_ref().err();
-        self.must_wait.send_replace(error.is_some() || self.catalog.unstored_bytes() > MOST_AHEAD);
+        let is_ahead = self.catalog.unstored_bytes() > MOST_AHEAD
+            || self.views_need_time.load(Ordering::Relaxed);
+        self.must_wait.send_replace(error.is_some() || is_ahead);
         if self.catalog.set_journal_error(error.cloned()).is_some() != error.is_some() {
             match error {
                 Some(error) => tracing::error!("history is not being written: {error}"),

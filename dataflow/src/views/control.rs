@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 
 use slotflow_query::views::DefinitionError;
@@ -53,6 +54,8 @@ pub enum ControlError {
 pub struct ViewControl {
     engine: Arc<Engine>,
     pub(crate) orders: mpsc::Sender<Order>,
+    /// Is set while files and backfills should wait, for a view to catch up.
+    pub(crate) needs_time: Arc<AtomicBool>,
     folder: PathBuf,
     fixed: Arc<BTreeMap<String, String>>,
     /// The SQL of those that were made at run time.
@@ -70,6 +73,7 @@ impl ViewControl {
         let control = Self {
             engine: engine.clone(),
             orders: own_orders.clone(),
+            needs_time: Arc::default(),
             folder: folder.into(),
             fixed: setup.fixed.into(),
             made: Mutex::new(made.clone()).into(),
@@ -85,6 +89,7 @@ impl ViewControl {
             engine,
             shelves,
             most_bytes: setup.memory,
+            needs_time: control.needs_time.clone(),
             orders,
             own_orders,
             runtime: Handle::current(),

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ use crate::AbortOnPanic;
 
 /// How long a step waits for a view. The sources can be some seconds ahead before they wait.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// The same where no live feed is waiting.
+/// The same where no live feed is waiting, and how long files and backfills wait for one that is late.
 const LONG_PATIENCE: Duration = Duration::from_secs(10);
 /// After a crash, a view reads at most this much of history again.
 const FLUSH_EVERY: Duration = Duration::from_secs(30);
@@ -38,6 +39,7 @@ pub(crate) struct Keeper {
     pub(super) engine: Arc<Engine>,
     pub(super) shelves: Shelves,
     pub(super) most_bytes: usize,
+    pub(super) needs_time: Arc<AtomicBool>,
     pub(super) orders: Receiver<Order>,
     pub(super) own_orders: Sender<Order>,
     pub(super) runtime: Handle,
@@ -153,6 +155,9 @@ impl Running {
         let history = || self.keeper.engine.catalog().coverage();
         self.views.values_mut().for_each(|view| view.recover(&self.keeper, history, &self.tip));
         self.read_history();
+        let is_newly_late =
+            |view: &Runner| view.late.is_some_and(|at| at.elapsed() < LONG_PATIENCE);
+        self.keeper.needs_time.store(self.views.values().any(is_newly_late), Ordering::Relaxed);
     }
 
     fn step(&mut self, changes: Vec<Change>) {
@@ -160,16 +165,14 @@ impl Running {
         if changes.iter().any(|change| matches!(change, Change::Apply(..))) {
             self.applied = Some(self.stepped);
         }
-        let backfills = || changes.iter().filter(|change| matches!(change, Change::Backfill(..)));
-        if backfills().filter_map(Change::rows).any(|rows| !rows.is_whole()) {
+        let backfills = changes.iter().filter(|change| matches!(change, Change::Backfill(..)));
+        if backfills.filter_map(Change::rows).any(|rows| !rows.is_whole()) {
             self.topped_up = Some(self.stepped);
             self.doubt(|view| view.joins_tables);
         }
-        let has_backfills = backfills().next().is_some();
         let shared = Arc::<[Change]>::from(&changes[..]);
         self.views.values_mut().for_each(|view| view.send(Task::Steps(shared.clone())));
-        // Backfills come as fast as they are taken, so they also wait for a view that is filling.
-        self.wait_for(|view| has_backfills || view.is_live());
+        self.wait_for(Runner::is_live);
         self.feed_tables(&changes);
         self.publish(changes);
     }
@@ -198,7 +201,7 @@ impl Running {
     fn wait_for(&mut self, is_meant: impl Fn(&Runner) -> bool) {
         let has_feed = self.applied.is_some_and(|at| at.elapsed() < LONG_PATIENCE);
         let deadline = Instant::now() + if has_feed { PATIENCE } else { LONG_PATIENCE };
-        let is_awaited = |view: &Runner| view.is_busy() && !view.is_late && is_meant(view);
+        let is_awaited = |view: &Runner| view.is_busy() && view.late.is_none() && is_meant(view);
         let is_report = |order: &Order| matches!(order, Order::Reported(..));
         let (reports, others) = self.waiting.drain(..).partition::<VecDeque<_>, _>(is_report);
         let mut reports = reports.into_iter();
@@ -209,7 +212,8 @@ impl Running {
                 Some(Order::Reported(id, report)) => self.hear(id, report),
                 Some(order) => self.waiting.push_back(order),
                 None => {
-                    self.views.values_mut().for_each(|view| view.is_late |= is_awaited(view));
+                    let late = self.views.values_mut().filter(|view| is_awaited(view));
+                    late.for_each(|view| view.late = Some(deadline));
                 }
             }
         }
@@ -273,7 +277,7 @@ impl Running {
         self.step(changes);
         for view in self.views.values_mut() {
             view.end();
-            view.is_late = false;
+            view.late = None;
         }
         self.applied = None;
         self.wait_for(|_| true);

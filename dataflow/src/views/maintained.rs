@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use slotflow_chain::{Commitment, Coverage, Slot, SlotSet};
 use slotflow_query::views::{Changes, Delta, Feed, Layer, Published, Status, View};
 use slotflow_query::{Change, QueryError};
@@ -25,6 +26,7 @@ pub(super) struct Start {
     pub(super) history: Coverage,
     pub(super) tip: Tip,
     pub(super) shelves: Shelves,
+    pub(super) may_write: Arc<Mutex<bool>>,
     pub(super) most_bytes: usize,
 }
 
@@ -33,6 +35,7 @@ pub(super) struct Maintained {
     writer: Writer,
     feed: Arc<Feed>,
     shelves: Shelves,
+    may_write: Arc<Mutex<bool>>,
     most_bytes: usize,
     tip: Tip,
     /// One for each recent block.
@@ -51,8 +54,8 @@ pub(super) struct Maintained {
 
 impl Maintained {
     pub(super) fn open(start: Start) -> Result<Self, Fault> {
-        let Start { view, saved: Saved { shelf, record }, feed, history, tip, shelves, most_bytes } =
-            start;
+        let Start { view, saved, feed, history, tip, shelves, may_write, most_bytes } = start;
+        let Saved { shelf, record } = saved;
         let is_new = record.is_none();
         let Record { missing, totals, has_all_parts, .. } =
             record.unwrap_or_else(|| Record { missing: history.slots(), ..Record::default() });
@@ -63,6 +66,7 @@ impl Maintained {
             view,
             feed,
             shelves,
+            may_write,
             most_bytes,
             tip,
             history,
@@ -243,7 +247,8 @@ impl Maintained {
     }
 
     pub(super) fn flush(&mut self) -> Result<(), Fault> {
-        if !std::mem::take(&mut self.is_dirty) {
+        let may_write = self.may_write.lock();
+        if !*may_write || !std::mem::take(&mut self.is_dirty) {
             return Ok(());
         }
         let totals = self.writer.totals.clone();

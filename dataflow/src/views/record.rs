@@ -52,7 +52,6 @@ impl Saved {
                     })
                 });
         }
-        // Also an empty shelf, which the thread of a view that was replaced may yet write to.
         if record.is_none() {
             shelves.retain(|name| name != view.name)?;
         }

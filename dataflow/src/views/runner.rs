@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use slotflow_chain::{Coverage, Slot, describe};
 use slotflow_query::Change;
 use slotflow_query::views::{Feed, Published, Status, View};
@@ -53,8 +54,8 @@ struct Queued {
 pub(super) struct Runner {
     pub(super) id: u64,
     pub(super) view: Arc<View>,
-    /// It was waited for in vain, and has not caught up since.
-    pub(super) is_late: bool,
+    /// When it was waited for in vain, or had much to do, if it has not caught up since.
+    pub(super) late: Option<Instant>,
     tasks: Sender<Task>,
     queued: VecDeque<Queued>,
     published: Arc<Published>,
@@ -66,6 +67,7 @@ pub(super) struct Runner {
     lagging: Option<Instant>,
     /// Has the thread pass over the tasks that are left.
     is_ending: Arc<AtomicBool>,
+    may_write: Arc<Mutex<bool>>,
 }
 
 impl Runner {
@@ -75,7 +77,7 @@ impl Runner {
         let mut runner = Self {
             id: feed.id,
             view: view.clone(),
-            is_late: false,
+            late: None,
             tasks,
             queued: [Queued::default()].into(),
             published: Published::empty(view.clone(), status, feed.clone()).into(),
@@ -84,6 +86,7 @@ impl Runner {
             reading: None,
             lagging: None,
             is_ending: Arc::default(),
+            may_write: Mutex::new(true).into(),
         };
         let (id, orders, is_ending) =
             (runner.id, keeper.own_orders.clone(), runner.is_ending.clone());
@@ -95,6 +98,7 @@ impl Runner {
                 history: history.clone(),
                 tip: tip.clone(),
                 shelves: keeper.shelves.clone(),
+                may_write: runner.may_write.clone(),
                 most_bytes: keeper.most_bytes,
             };
             let run = move || {
@@ -116,7 +120,11 @@ impl Runner {
         if self.is_ending() {
             return;
         }
-        if self.queued.iter().map(|task| task.bytes).sum::<usize>() > MOST_QUEUED {
+        let bytes: usize = self.queued.iter().map(|task| task.bytes).sum();
+        if bytes > MOST_QUEUED / 4 {
+            self.late.get_or_insert_with(Instant::now);
+        }
+        if bytes > MOST_QUEUED {
             tracing::warn!("the view {} cannot keep up, so it will read history", self.view.name);
             self.lagging.get_or_insert_with(Instant::now);
             return self.end();
@@ -165,7 +173,7 @@ impl Runner {
             }
         }
         self.is_opening = false;
-        self.is_late &= self.is_busy();
+        self.late = self.late.filter(|_| self.is_busy());
         if self.published().status == Status::Live {
             self.lagging = None;
         }
@@ -229,6 +237,8 @@ impl Runner {
 
 impl Drop for Runner {
     fn drop(&mut self) {
+        // The thread may go on for long, and the shelf may by then be another's.
+        *self.may_write.lock() = false;
         self.is_ending.store(true, Ordering::Relaxed);
         self.published.feed.end();
     }
