@@ -5,22 +5,19 @@
 //! move and is held only to copy pointers, so a snapshot has each block once and readers never
 //! hold up the dataflow.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use slotflow_chain::tables::BlockRows;
 use slotflow_chain::{BlockHeader, Commitment, Coverage, Extent, Filter, Heads, Keep, Slot};
 use slotflow_operators::decode::Decoders;
-use slotflow_operators::rows::RowBuilder;
 use slotflow_sinks::journal::Entry;
 use slotflow_sinks::{Committed, DiskError};
 use tokio::sync::watch;
 
-use crate::Directory;
 use crate::views::{Feed, Views};
+use crate::{Directory, Unstored};
 
 /// Past this, unstored blocks keep no rows in memory and are read from the journal when needed.
 const UNSTORED_MEMORY: usize = 192 << 20;
@@ -48,40 +45,6 @@ impl Change {
     /// The rows of the block, if it is new.
     pub fn rows(&self) -> Option<&Arc<BlockRows>> {
         if let Self::Apply(_, rows) | Self::Backfill(_, rows) = self { Some(rows) } else { None }
-    }
-}
-
-/// A finalized block that the store does not hold yet.
-#[derive(Debug)]
-pub struct Unstored {
-    /// Where it is in the journal.
-    pub entry: Entry,
-    /// When it was finalized.
-    pub since: Instant,
-    rows: Option<Arc<BlockRows>>,
-    decoders: Decoders,
-}
-
-impl Unstored {
-    /// Its rows, which may have to be built again from the journal.
-    pub fn rows(&self) -> Result<Arc<BlockRows>, DiskError> {
-        self.rows.clone().map_or_else(|| self.build(), Ok)
-    }
-
-    /// The same, as today's decoders make them.
-    pub fn rows_to_store(&self) -> Result<Arc<BlockRows>, DiskError> {
-        let version = self.decoders.current().version;
-        self.rows.clone().filter(|rows| rows.decoding == version).map_or_else(|| self.build(), Ok)
-    }
-
-    fn build(&self) -> Result<Arc<BlockRows>, DiskError> {
-        thread_local!(static BUILDER: RefCell<RowBuilder> = RefCell::default());
-        let (block, registry) = (self.entry.read()?, self.decoders.current());
-        Ok(BUILDER.with_borrow_mut(|builder| builder.build(&block, &registry)).into())
-    }
-
-    fn memory(&self) -> usize {
-        self.rows.as_ref().map_or(0, |rows| rows.size())
     }
 }
 
@@ -119,7 +82,7 @@ impl Held {
     }
 
     pub(crate) fn is_in_memory(&self) -> bool {
-        !matches!(self, Self::Unstored(block) if block.rows.is_none())
+        !matches!(self, Self::Unstored(block) if !block.is_in_memory())
     }
 
     pub(crate) fn rows(&self) -> Result<Arc<BlockRows>, DiskError> {
@@ -205,8 +168,7 @@ impl State {
         if self.committed.coverage.holds(&entry.filter, entry.header.slot) {
             return entry.release();
         }
-        let rows = rows.filter(|_| self.unstored_memory < UNSTORED_MEMORY);
-        let block = Unstored { entry, since: Instant::now(), rows, decoders: decoders.clone() };
+        let block = Unstored::new(entry, rows, self.unstored_memory < UNSTORED_MEMORY, decoders);
         self.unstored_memory += block.memory();
         self.unstored.push(Arc::new(block));
     }

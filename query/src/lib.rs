@@ -20,13 +20,15 @@ mod pushdown;
 mod redecode;
 mod scan;
 mod types;
+mod unstored;
 mod view_reads;
 pub mod views;
 mod wide_sum;
 
-pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus, Unstored};
+pub use catalog::{Catalog, Change, OtherWriter, Snapshot, StoreStatus};
 pub use datafusion::common::DataFusionError as PlanError;
 pub use directory::Directory;
 pub use engine::{Answer, Engine, Running};
 pub use error::QueryError;
 pub use redecode::Redecoded;
+pub use unstored::Unstored;

@@ -244,3 +244,20 @@ async fn promise_3_candles_and_their_subscribers_follow_forks_and_late_blocks() 
         mirror.client.call("viewSubscribe", json!(["candles", {"chart": {"to": 1}}])).await;
     assert!(refusal["error"]["data"].as_str().unwrap().contains("unknown parameter"), "{refusal}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_3_remembered_candles_take_the_swaps_that_a_wider_filter_adds() {
+    let keys = format!("store: {{keep: {{programs: [{}]}}}}", text("pump"));
+    let (folder, geyser, mut server) = loaded(4, 20, &keys).await;
+    assert!(server.terminate().await.success());
+    let node = Node::start(&spaced(4, 20)).await;
+    node.spoil(|_, _| Some(Spoiled::Http(429, "retry-after: 1\r\n")));
+    let server = folder.run(&(geyser.source() + &node.source(""))).await;
+    let count = "SELECT count(*) AS n FROM swaps";
+    let before = server.rows(count).await;
+    assert_candles(&server, 10).await;
+    node.spoil(|_, _| None);
+    server.reach("/gaps", json!([])).await;
+    assert_ne!(server.rows(count).await, before);
+    assert_candles(&server, 10).await;
+}

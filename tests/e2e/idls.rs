@@ -265,3 +265,20 @@ async fn events_are_subscribed_to_by_their_arguments_live_and_in_a_replay() {
         assert_eq!(events.map(line).collect::<Vec<_>>(), rows.iter().map(line).collect::<Vec<_>>());
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_3_a_view_follows_a_block_that_is_stored_under_a_later_idl() {
+    let (folder, geyser, mut chain) = (Folder::new(), Geyser::start().await, blocks(1, 1, 3));
+    order("alice", true, &[]).add_to(&mut chain[0]);
+    folder.write("idl/README.md", "notes");
+    let keys = "idls: ./idl\nviews: {orders: SELECT name FROM events WHERE name = 'Ordered'}";
+    let server = folder.run(&(geyser.source() + keys)).await;
+    geyser.send(chain[0].contents()).await;
+    server.reach("/processed", chain[0].meta.slot).await;
+    folder.write(&shop_file(), shop().to_string());
+    idls_in_use(&server, 1).await;
+    geyser.finalize(&chain).await;
+    let rows = async || server.get("/views/orders").await["rows"].take();
+    eventually("the event", async || (rows().await == json!([{"name": "Ordered"}])).then_some(()))
+        .await;
+}

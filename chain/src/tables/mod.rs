@@ -42,6 +42,9 @@ pub enum Table {
 }
 
 impl Table {
+    /// Those that an IDL can change.
+    pub const OF_IDLS: [Self; 2] = [Self::Instructions, Self::Events];
+
     /// Every table.
     pub const ALL: [Self; 12] = [
         Self::Blocks,

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::outputs::Outputs;
 use super::{HistoryError, Redecoding};
 use crate::AbortOnPanic;
-use crate::views::{Order, ViewControl};
+use crate::views::{Cause, Order, ViewControl};
 
 /// A batch is committed when its blocks take this much of the journal.
 pub(super) const BATCH_BYTES: usize = 40 << 20;
@@ -33,6 +33,8 @@ pub(super) struct Committer {
     pub(super) outputs: Outputs,
     pub(super) redecoding: Redecoding,
     pub(super) views: ViewControl,
+    /// The views have taken blocks as other IDLs decoded them than the store is to have.
+    pub(super) has_misled_views: bool,
     /// Cancelled when no more blocks will come.
     pub(super) drained: CancellationToken,
 }
@@ -56,7 +58,7 @@ impl Committer {
                 drained.run_until_cancelled(self.maintain(&mut upkeep)).await;
             }
             if result.is_ok() && is_asked {
-                self.views.ask(Order::Redecoding).await;
+                self.views.ask(|done| Order::Doubt(Cause::Redecoding, done)).await;
                 rewrite = self.redecoding.begin(&self.store);
             } else if result.is_ok() && !is_busy {
                 let step =
@@ -67,6 +69,9 @@ impl Committer {
             self.engine
                 .catalog()
                 .stored(self.store.committed(), error.clone().or(upkeep.error.clone()))?;
+            if error.is_none() && std::mem::take(&mut self.has_misled_views) {
+                self.views.ask(|done| Order::Refill(Cause::Idls, done)).await;
+            }
             let pause = match error {
                 Some(_) if stopping => return Ok(result?),
                 Some(error) => {
@@ -113,9 +118,16 @@ impl Committer {
             return Ok(());
         }
         let batch = block_in_place(|| {
-            let rows = blocks.iter().map(|block| Ok((block.entry.clone(), block.rows_to_store()?)));
+            let rows = blocks.iter().map(|block| {
+                let rows = block.rows_to_store()?;
+                self.has_misled_views |= block.came_as_other_than(&rows);
+                Ok((block.entry.clone(), rows))
+            });
             rows.collect::<Result<_, DiskError>>().map(Batch::new)
         })?;
+        if self.has_misled_views {
+            self.views.ask(|done| Order::Doubt(Cause::Idls, done)).await;
+        }
         // After a crash a view reads the last blocks again, which retention must not have deleted.
         if self.retention != Retention::default() {
             self.views.ask(Order::Flush).await;

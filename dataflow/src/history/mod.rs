@@ -111,6 +111,7 @@ impl History {
             outputs: Outputs::new(sinks),
             redecoding,
             views: views.clone(),
+            has_misled_views: false,
             drained: drained.clone(),
         };
         let committer = committer.run();

@@ -10,7 +10,7 @@ use slotflow_chain::{Slot, describe};
 use slotflow_query::{Engine, QueryError};
 use slotflow_sinks::{Next, Rewrite, Store, StoreError};
 
-use crate::views::{Order, ViewControl};
+use crate::views::{Cause, Order, ViewControl};
 
 /// Where the latest request stands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -125,7 +125,7 @@ impl Redecoding {
             outcome => outcome.err().map(|error| describe(&error)),
         };
         error.iter().for_each(|error| tracing::warn!("cannot decode history again: {error}"));
-        views.ask(Order::Redecoded).await;
+        views.ask(|done| Order::Refill(Cause::Redecoding, done)).await;
         update(&mut |progress| {
             progress.state = if error.is_some() { Stage::Failed } else { Stage::Done };
             progress.error = error.take();

@@ -2,7 +2,7 @@
 //!
 //! It waits only so long for a view. One that is late is shown as behind until it has caught up.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 use super::backfills::Backfills;
 use super::runner::{Report, Runner, Task};
 use super::tip::Tip;
-use super::{Order, record};
+use super::{Cause, Order, record};
 use crate::AbortOnPanic;
 
 /// How long a step waits for a view. The sources can be some seconds ahead before they wait.
@@ -52,6 +52,8 @@ struct Running {
     backfills: Backfills,
     views: BTreeMap<String, Runner>,
     tip: Tip,
+    /// Those that are under way.
+    causes: BTreeSet<Cause>,
     stepped: Instant,
     flushed: Instant,
     applied: Option<Instant>,
@@ -69,6 +71,7 @@ impl Keeper {
             waiting: VecDeque::new(),
             backfills: Backfills::default(),
             views: BTreeMap::new(),
+            causes: BTreeSet::new(),
             stepped: Instant::now(),
             flushed: Instant::now(),
             applied: None,
@@ -129,12 +132,13 @@ impl Running {
                 self.flush();
                 _ = done.send(());
             }
-            Order::Redecoding(done) => {
-                self.doubt(reads_decoded);
+            Order::Doubt(cause, done) => {
+                self.causes.insert(cause);
+                self.doubt();
                 _ = done.send(());
             }
-            Order::Redecoded(done) => {
-                self.refill(reads_decoded);
+            Order::Refill(cause, done) => {
+                self.refill(cause);
                 _ = done.send(());
             }
             Order::Stop => {}
@@ -147,13 +151,15 @@ impl Running {
             self.step(changes);
         }
         if self.topped_up.take_if(|at| at.elapsed() > TOP_UPS_END).is_some() {
-            self.refill(|view| view.joins_tables);
+            self.refill(Cause::TopUps);
         }
         if self.flushed.elapsed() >= FLUSH_EVERY {
             self.flush();
         }
-        let history = || self.keeper.engine.catalog().coverage();
-        self.views.values_mut().for_each(|view| view.recover(&self.keeper, history, &self.tip));
+        let views = self.views.values_mut();
+        if views.fold(false, |any, view| view.recover(&self.keeper, &self.tip) | any) {
+            self.doubt();
+        }
         self.read_history();
         let is_newly_late =
             |view: &Runner| view.late.is_some_and(|at| at.elapsed() < LONG_PATIENCE);
@@ -168,7 +174,8 @@ impl Running {
         let backfills = changes.iter().filter(|change| matches!(change, Change::Backfill(..)));
         if backfills.filter_map(Change::rows).any(|rows| !rows.is_whole()) {
             self.topped_up = Some(self.stepped);
-            self.doubt(|view| view.joins_tables);
+            self.causes.insert(Cause::TopUps);
+            self.doubt();
         }
         let shared = Arc::<[Change]>::from(&changes[..]);
         self.views.values_mut().for_each(|view| view.send(Task::Steps(shared.clone())));
@@ -233,11 +240,11 @@ impl Running {
 
     /// Opens those that are not running.
     fn open(&mut self, views: impl Iterator<Item = Arc<View>>) {
-        let history = self.keeper.engine.catalog().coverage();
         for view in views {
-            let start = || Runner::start(view.clone(), &self.keeper, &history, &self.tip);
+            let start = || Runner::start(view.clone(), &self.keeper, &self.tip);
             self.views.entry(view.name.clone()).or_insert_with(start);
         }
+        self.doubt();
         self.wait_for(Runner::is_opening);
         self.publish(Vec::new());
     }
@@ -248,8 +255,9 @@ impl Running {
         }
     }
 
-    /// Has some views begin again at the next start, unless they have by then.
-    fn doubt(&self, is_meant: impl Fn(&View) -> bool) {
+    /// Has the views that history is changing under begin again at the next start, unless they have by then.
+    fn doubt(&self) {
+        let is_meant = |view: &View| self.causes.iter().any(|cause| cause.affects(view));
         for (name, _) in self.views.iter().filter(|(_, own)| is_meant(&own.view)) {
             if let Err(error) = record::doubt(name, &self.keeper.shelves) {
                 tracing::error!("cannot mark the view {name} to be filled again: {error}");
@@ -257,9 +265,10 @@ impl Running {
         }
     }
 
-    /// Has some views begin again from history.
-    fn refill(&mut self, is_meant: impl Fn(&View) -> bool) {
-        let meant = self.views.extract_if(.., |_, own| is_meant(&own.view));
+    /// Has the views that history has changed under begin again.
+    fn refill(&mut self, cause: Cause) {
+        self.causes.remove(&cause);
+        let meant = self.views.extract_if(.., |_, own| cause.affects(&own.view));
         let meant: Vec<_> = meant.map(|(_, own)| own.view.clone()).collect();
         self.discard(|name| meant.iter().any(|view| view.name == name));
         self.open(meant.into_iter());
@@ -274,12 +283,12 @@ impl Running {
 
     fn stop(mut self) {
         let changes = self.backfills.take();
+        self.applied = None;
         self.step(changes);
         for view in self.views.values_mut() {
             view.end();
             view.late = None;
         }
-        self.applied = None;
         self.wait_for(|_| true);
     }
 
@@ -304,10 +313,4 @@ impl Running {
             });
         }
     }
-}
-
-fn reads_decoded(view: &View) -> bool {
-    view.reads
-        .iter()
-        .any(|(table, read)| table.is_decoded() || read.last() >= Some(&table.raw_columns()))
 }

@@ -23,6 +23,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use slotflow_chain::Slot;
+use slotflow_chain::tables::Table;
 use slotflow_query::views::{Tables, View};
 use slotflow_query::{Change, QueryError};
 use slotflow_sinks::views::ShelfError;
@@ -51,11 +52,34 @@ pub(crate) enum Order {
     Filled(u64, Found),
     /// Put all that is finalized on disk.
     Flush(oneshot::Sender<()>),
-    /// History is about to be decoded again.
-    Redecoding(oneshot::Sender<()>),
+    /// History is about to change under some views.
+    Doubt(Cause, oneshot::Sender<()>),
     /// That has ended.
-    Redecoded(oneshot::Sender<()>),
+    Refill(Cause, oneshot::Sender<()>),
     Stop,
+}
+
+/// A change to rows that views have taken already, so that some of those must be filled again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Cause {
+    Redecoding,
+    /// Blocks are stored as other IDLs decode them than those that they came under.
+    Idls,
+    /// Transactions are added to blocks.
+    TopUps,
+}
+
+impl Cause {
+    fn affects(self, view: &View) -> bool {
+        let mut decoded = view.reads.iter().filter(|(table, columns)| {
+            table.is_decoded() || columns.last() >= Some(&table.raw_columns())
+        });
+        match self {
+            Self::Redecoding => decoded.next().is_some(),
+            Self::Idls => decoded.any(|(table, _)| Table::OF_IDLS.contains(table)),
+            Self::TopUps => view.joins_tables,
+        }
+    }
 }
 
 /// Why a view cannot go on.

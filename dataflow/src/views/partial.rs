@@ -31,7 +31,12 @@ impl Partial {
             let each = each.collect::<Result<Vec<_>, _>>()?;
             Ok((table, concat_batches(&each[0].schema(), &each)?))
         });
-        Self::new(view, &read.collect::<Result<_, Fault>>()?)
+        let mut partial = Self::new(view, &read.collect::<Result<_, Fault>>()?)?;
+        // What is added to a block comes without the block's time.
+        if blocks.iter().any(|rows| !rows.is_whole()) {
+            partial.earliest = Some(i64::MIN);
+        }
+        Ok(partial)
     }
 
     pub(super) fn new(view: &View, tables: &Tables) -> Result<Self, Fault> {

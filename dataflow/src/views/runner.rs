@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use slotflow_chain::{Coverage, Slot, describe};
+use slotflow_chain::{Slot, describe};
 use slotflow_query::Change;
 use slotflow_query::views::{Feed, Published, Status, View};
 
@@ -71,7 +71,8 @@ pub(super) struct Runner {
 }
 
 impl Runner {
-    pub(super) fn start(view: Arc<View>, keeper: &Keeper, history: &Coverage, tip: &Tip) -> Self {
+    pub(super) fn start(view: Arc<View>, keeper: &Keeper, tip: &Tip) -> Self {
+        let history = keeper.engine.catalog().coverage();
         let ((tasks, queue), feed) = (mpsc::channel(), Feed::new(FEED_BYTES));
         let status = Status::Filling { slots_done: 0, slots_left: 0 };
         let mut runner = Self {
@@ -92,10 +93,10 @@ impl Runner {
             (runner.id, keeper.own_orders.clone(), runner.is_ending.clone());
         let spawn = || -> Result<_, Fault> {
             let start = Start {
-                saved: Saved::find(&view, &keeper.shelves, history)?,
+                saved: Saved::find(&view, &keeper.shelves, &history)?,
                 view,
                 feed,
-                history: history.clone(),
+                history,
                 tip: tip.clone(),
                 shelves: keeper.shelves.clone(),
                 may_write: runner.may_write.clone(),
@@ -117,18 +118,6 @@ impl Runner {
     }
 
     pub(super) fn send(&mut self, task: Task) {
-        if self.is_ending() {
-            return;
-        }
-        let bytes: usize = self.queued.iter().map(|task| task.bytes).sum();
-        if bytes > MOST_QUEUED / 4 {
-            self.late.get_or_insert_with(Instant::now);
-        }
-        if bytes > MOST_QUEUED {
-            tracing::warn!("the view {} cannot keep up, so it will read history", self.view.name);
-            self.lagging.get_or_insert_with(Instant::now);
-            return self.end();
-        }
         let mut queued = Queued { bytes: TASK_BYTES, ..Queued::default() };
         match &task {
             Task::Steps(changes) => {
@@ -140,8 +129,21 @@ impl Runner {
             Task::Filled(_) => queued.ends_read = true,
             Task::Flush | Task::End => {}
         }
-        self.queued.push_back(queued);
-        _ = self.tasks.send(task);
+        let bytes: usize = self.queued.iter().map(|task| task.bytes).sum();
+        if bytes > MOST_QUEUED / 4 {
+            self.late.get_or_insert_with(Instant::now);
+        }
+        if bytes > MOST_QUEUED && !self.is_ending() {
+            tracing::warn!("the view {} cannot keep up, so it will read history", self.view.name);
+            self.lagging.get_or_insert_with(Instant::now);
+            self.end();
+        }
+        if !self.is_ending() {
+            self.queued.push_back(queued);
+            _ = self.tasks.send(task);
+        } else if let Some(end) = self.queued.back_mut() {
+            end.blocks += queued.blocks;
+        }
     }
 
     /// Has it put on disk what it has worked out so far, and do no more.
@@ -167,6 +169,8 @@ impl Runner {
                 feed.end();
                 self.published =
                     Published::empty(self.view.clone(), Status::Stopped(why), feed).into();
+                // That ends its thread, if it is still there.
+                self.tasks = mpsc::channel().0;
                 self.queued.clear();
                 (self.wanted, self.reading) = (None, None);
                 self.is_ending.store(true, Ordering::Relaxed);
@@ -199,15 +203,18 @@ impl Runner {
         self.is_ending.load(Ordering::Relaxed)
     }
 
-    /// Opens it again if it was given up on and has ended, or stops it if that has not helped.
-    pub(super) fn recover(&mut self, keeper: &Keeper, history: impl Fn() -> Coverage, tip: &Tip) {
-        let Some(since) = self.lagging.filter(|_| !self.has_stopped()) else { return };
+    /// Opens it again if it was given up on and has ended, and returns whether it did. If that has
+    /// not helped, stops it.
+    pub(super) fn recover(&mut self, keeper: &Keeper, tip: &Tip) -> bool {
+        let Some(since) = self.lagging.filter(|_| !self.has_stopped()) else { return false };
         if since.elapsed() > LONGEST_LAG {
             self.hear(Report::Stopped(Fault::Slow.to_string()));
         } else if self.is_ending() && !self.is_busy() {
-            *self = Self::start(self.view.clone(), keeper, &history(), tip);
+            *self = Self::start(self.view.clone(), keeper, tip);
             self.lagging = Some(since);
+            return true;
         }
+        false
     }
 
     /// Whether it counts among the few views that are read for at once.

@@ -14,6 +14,7 @@ use slotflow_query::views::{Part, Update, View};
 use timely::communication::Allocator;
 use timely::communication::allocator::Thread;
 use timely::dataflow::ProbeHandle;
+use timely::progress::ChangeBatch;
 use timely::worker::Worker;
 
 use super::Fault;
@@ -28,6 +29,8 @@ type Groups<'scope> = VecCollection<'scope, u64, (Bytes, Bytes), i64>;
 pub(super) struct Stage {
     /// The second is the right side of a join.
     inputs: [InputSession<u64, (Bytes, Bytes), i64>; 2],
+    /// What they are given when the epoch ends. Updates that cancel take no room until then.
+    pending: [ChangeBatch<(Bytes, Bytes)>; 2],
     output: Rc<RefCell<Vec<Update>>>,
     probe: ProbeHandle<u64>,
     worker: Worker,
@@ -63,20 +66,24 @@ impl Stage {
                 .probe_with(&probe);
         });
         let levels = 1 + buckets.len() as i64 + if ones.is_empty() { 0 } else { VALUE_LEVELS };
-        Ok(Self { inputs, output, probe, worker, levels, bytes: 0 })
+        Ok(Self { inputs, pending: Default::default(), output, probe, worker, levels, bytes: 0 })
     }
 
     pub(super) fn add(&mut self, side: usize, updates: Vec<Update>) {
         for ((key, state), copies) in updates {
             self.bytes += copies * self.levels * (OVERHEAD + (key.len() + state.len()) as i64);
-            self.inputs[side].update((key, state), copies);
+            self.pending[side].update((key, state), copies);
         }
     }
 
     /// Ends the epoch, and returns what it changed, in order.
     pub(super) fn run(&mut self) -> Vec<Update> {
         let next = self.inputs[0].time() + 1;
-        for input in &mut self.inputs {
+        for (input, pending) in self.inputs.iter_mut().zip(std::mem::take(&mut self.pending)) {
+            pending
+                .into_inner()
+                .into_iter()
+                .for_each(|(group, copies)| input.update(group, copies));
             input.advance_to(next);
             input.flush();
         }
