@@ -236,6 +236,7 @@ async fn promise_3_candles_and_their_subscribers_follow_forks_and_late_blocks() 
     geyser.send(dead.contents()).await;
     assert_eq!(highest(dead.meta.slot).await, 900.0);
     node.spoil(|_, _| None);
+    server.reach("/first", chain[0].meta.slot).await;
     server.reach("/gaps", json!([])).await;
     geyser.finalize(&chain[5..]).await;
     server.reach("/finalized", chain[5].meta.slot).await;
