@@ -15,6 +15,7 @@ mod partial;
 mod record;
 mod runner;
 mod stage;
+mod states;
 mod tip;
 mod writer;
 
