@@ -38,6 +38,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         let names = views.map(|views| views.into_keys().collect::<Vec<_>>().join(", "));
         report("views", names.map_err(|error| error.to_string()));
     }
+    if let Some(redis) = config.serving.redis {
+        report(
+            "redis",
+            redis.check().await.map(|()| "it can be used".into()).map_err(|it| it.to_string()),
+        );
+    }
     ensure!(failures == 0, "{failures} of the checks failed");
     Ok(())
 }

@@ -198,7 +198,9 @@ fn start_logging(as_spray: bool) {
         .with_env_filter(filter)
         .with_target(false)
         .log_internal_errors(false);
-    if !as_spray {
+    if !as_spray && std::env::var("NODE_ENV").is_ok_and(|name| name == "production") {
+        logs.json().with_writer(std::io::stderr).init();
+    } else if !as_spray {
         logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
     } else if std::io::stdout().is_terminal() {
         logs.init();

@@ -4,10 +4,12 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
-use metrics_exporter_prometheus::PrometheusBuilder;
-use slotflow_api::Services;
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
+use slotflow_api::{BUCKETS, Services};
 use slotflow_dataflow::history::History;
 use slotflow_dataflow::live::Live;
+use slotflow_query::analytics::Analytics;
+use slotflow_sinks::redis::Redis;
 use slotflow_sources::ingest::{Ingest, Source};
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
@@ -15,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, StoreConfig};
+use crate::config::{Config, Serving, StoreConfig};
 use crate::idls::Idls;
 use crate::storage::{Extensions, Storage};
 use crate::{Plugins, tokens};
@@ -41,7 +43,11 @@ pub struct Server {
 impl Server {
     pub async fn start(config: Config, mode: Mode, plugins: Plugins) -> anyhow::Result<Self> {
         let stop = stop_on_signal()?;
-        let metrics = PrometheusBuilder::new().install_recorder()?;
+        let with_buckets = |metrics: PrometheusBuilder, (end, bounds): (&str, _)| {
+            metrics.set_buckets_for_metric(Matcher::Suffix(end.into()), bounds)
+        };
+        let metrics = BUCKETS.into_iter().try_fold(PrometheusBuilder::new(), with_buckets)?;
+        let metrics = metrics.install_recorder()?;
         let relay_only = mode == Mode::Relay;
         let default_host = if relay_only { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
         let listener =
@@ -82,6 +88,14 @@ impl Server {
             Live::start(config.sources.iter().map(|(name, _)| name.clone()).collect(), &decoders)?;
         let stored = storage.as_ref().map(|storage| storage.coverage.clone()).unwrap_or_default();
         let ingest = Ingest::new(config.sources, config.filter.clone(), stored);
+        let Serving { access, limits, cache, redis: address_of_redis } = config.serving;
+        let mut redis = None;
+        if let Some(address) = address_of_redis.filter(|_| !relay_only) {
+            redis = Some(Redis::start(address).await);
+        }
+        let analytics = storage.as_ref().map(|storage| {
+            Analytics::new(storage.engine.clone(), &config.filter, cache, redis.clone())
+        });
         let services = Services {
             live,
             engine: storage.as_ref().map(|storage| storage.engine.clone()),
@@ -94,8 +108,11 @@ impl Server {
             filter: config.filter,
             metrics,
             relay_only,
-            rate_limit: config.rate_limit,
-            admin_key: config.admin_key,
+            analytics,
+            access,
+            limits,
+            redis,
+            disk: storage.as_ref().map(|storage| storage.disk.clone()),
         };
         Ok(Self { address, listener, services, ingest, storage, lookups, stop })
     }

@@ -52,6 +52,12 @@ pub struct Options {
     /// How many blocks the capture has
     #[arg(long, default_value_t = 100, requires = "out")]
     blocks: u64,
+    /// The time of its first block, in Unix seconds
+    #[arg(long, value_name = "SECONDS", default_value_t = Settings::default().first_time as u32, requires = "out")]
+    first_time: u32,
+    /// The time from each of its slots to the next
+    #[arg(long, value_name = "MILLISECONDS", default_value_t = SLOT_TIME.as_millis() as u32, requires = "out")]
+    slot_time: u32,
     #[command(flatten)]
     chain: Chain,
 }
@@ -68,10 +74,12 @@ impl From<Chain> for Settings {
     }
 }
 
-pub async fn run(Options { port, out, blocks, replay, chain }: Options) -> anyhow::Result<()> {
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Options { port, out, blocks, first_time, slot_time, replay, chain } = options;
     if let Some(path) = out {
-        let (mut simulator, mut capture) =
-            (Simulator::new(Settings { finality: 0, ..chain.into() }), Writer::create(&path)?);
+        let (first_time, slot_millis) = (first_time.into(), slot_time.into());
+        let settings = Settings { finality: 0, first_time, slot_millis, ..chain.into() };
+        let (mut simulator, mut capture) = (Simulator::new(settings), Writer::create(&path)?);
         (0..blocks)
             .flat_map(|_| simulator.step().updates)
             .try_for_each(|update| capture.write(&update.encode_to_vec()))?;
@@ -103,7 +111,11 @@ pub async fn demo(
     let geyser = vec![format!("http://{simulator}")];
     let folder = tempfile::Builder::new().prefix("slotflow-demo-").tempdir()?;
     let mut config = Config::load(None, Overrides { geyser, ..overrides })?;
-    config.store.iter_mut().for_each(|store| store.path = folder.path().into());
+    // Whatever the environment names is not for a simulated chain.
+    config.serving.redis = None;
+    for store in config.store.iter_mut() {
+        (store.path, store.clickhouse) = (folder.path().into(), None);
+    }
     let server = Server::start(config, Mode::Full, plugins).await?;
     let address = server.address;
     say(&format!(

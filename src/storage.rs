@@ -46,6 +46,7 @@ pub struct Storage {
     pub shortage: Shortage,
     pub keeper: JoinHandle<Result<(), HistoryError>>,
     pub queries: QueryThreads,
+    pub disk: Disk,
 }
 
 /// What history is decoded by, and is given to besides the store.
@@ -144,7 +145,7 @@ impl Opened {
             store,
             sinks,
             redecoding: redecoding.clone(),
-            disk,
+            disk: disk.clone(),
             retention,
             views: (views.clone(), thread),
             engine: engine.clone(),
@@ -162,6 +163,7 @@ impl Opened {
             shortage,
             keeper: tokio::spawn(keeper),
             queries,
+            disk,
         })
     }
 }

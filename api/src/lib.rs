@@ -3,6 +3,8 @@
 //! Each protocol is a thin adapter over the live graph or the query engine. None holds logic about
 //! the chain or about a particular store.
 
+mod analytics;
+mod guard;
 mod http;
 mod server;
 mod time;
@@ -17,10 +19,14 @@ use slotflow_dataflow::live::Live;
 use slotflow_dataflow::views::ViewControl;
 use slotflow_operators::decode::Decoders;
 use slotflow_query::Engine;
+use slotflow_query::analytics::Analytics;
+use slotflow_sinks::Disk;
+use slotflow_sinks::redis::Redis;
 use slotflow_sources::{SourceMonitor, ingest::Progress};
 use tokio::sync::watch;
 
-pub use server::serve;
+pub use guard::{Access, Limits};
+pub use server::{BUCKETS, serve};
 
 /// What the API serves from.
 pub struct Services {
@@ -46,8 +52,14 @@ pub struct Services {
     pub metrics: PrometheusHandle,
     /// Serve only subscriptions and metrics, as spray does.
     pub relay_only: bool,
-    /// Limit the queries that one address can have running.
-    pub rate_limit: bool,
-    /// A bearer of this key is not limited, and may change things.
-    pub admin_key: Option<String>,
+    /// The analytics API's planner, if there is a store.
+    pub analytics: Option<Analytics>,
+    /// Who may ask.
+    pub access: Access,
+    /// How much.
+    pub limits: Limits,
+    /// What replicas share, if there is one.
+    pub redis: Option<Arc<Redis>>,
+    /// The disk of the store, if there is one.
+    pub disk: Option<Disk>,
 }

@@ -148,6 +148,11 @@ impl Coverage {
         self.edges.get(&self.last()?)
     }
 
+    /// A hash from its lower end, which tells its chain from others.
+    pub fn first_hash(&self) -> Option<&BlockHash> {
+        self.edges.values().next()
+    }
+
     /// The lowest slot.
     pub fn first(&self) -> Option<Slot> {
         self.parts.iter().filter_map(|part| part.slots.first()).min()

@@ -81,6 +81,14 @@ impl Held {
         }
     }
 
+    /// The version of the decoders that it came under.
+    pub(crate) fn decoding(&self) -> Option<u64> {
+        match self {
+            Self::Recent(_, rows) => Some(rows.decoding),
+            Self::Unstored(block) => block.decoding,
+        }
+    }
+
     pub(crate) fn is_in_memory(&self) -> bool {
         !matches!(self, Self::Unstored(block) if !block.is_in_memory())
     }

@@ -1,5 +1,6 @@
 //! Where our SQL differs from DataFusion's: it cannot wrap an integer, write, or exhaust the process.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
@@ -8,7 +9,8 @@ use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, binary_expr};
 use datafusion::prelude::{SQLOptions, SessionContext, cast};
-use datafusion::sql::sqlparser::ast::BinaryOperator;
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Select, TableFactor, Visit, Visitor};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
@@ -46,13 +48,51 @@ pub(crate) fn check_length(sql: &str) -> Result<()> {
 
 pub(crate) async fn plan(context: &SessionContext, sql: &str) -> Result<LogicalPlan> {
     check_length(sql)?;
+    let state = context.state();
+    plan_statement(&state, state.sql_to_statement(sql, &Default::default())?).await
+}
+
+pub(crate) async fn plan_statement(
+    state: &SessionState,
+    statement: Statement,
+) -> Result<LogicalPlan> {
+    let mut inner = &statement;
+    while let Statement::Explain(explain) = inner {
+        inner = &explain.statement;
+    }
+    if let Statement::Statement(inner) = inner
+        && let ControlFlow::Break(clause) = inner.visit(&mut Unheeded)
+    {
+        return plan_err!("{clause} is not supported");
+    }
     let read_only =
         SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-    let plan = context.state().create_logical_plan(sql).await?;
+    let plan = state.statement_to_plan(statement).await?;
     read_only.verify_plan(&plan)?;
     match plan {
         LogicalPlan::Analyze(_) => plan_err!("EXPLAIN ANALYZE is not supported"),
         _ => Ok(plan),
+    }
+}
+
+/// Finds the clauses that DataFusion parses and then leaves out.
+struct Unheeded;
+
+impl Visitor for Unheeded {
+    type Break = &'static str;
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Self::Break> {
+        select
+            .prewhere
+            .as_ref()
+            .map_or(ControlFlow::Continue(()), |_| ControlFlow::Break("PREWHERE"))
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<Self::Break> {
+        match table {
+            TableFactor::Table { sample: Some(_), .. } => ControlFlow::Break("SAMPLE"),
+            _ => ControlFlow::Continue(()),
+        }
     }
 }
 

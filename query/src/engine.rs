@@ -121,15 +121,35 @@ impl Engine {
             .find_map(|rows| rows.column(0).as_primitive::<UInt64Type>().iter().next()?))
     }
 
-    pub(crate) fn limited(
+    pub(crate) fn limited<T: Send + 'static>(
         &self,
-        work: impl Future<Output = Result<Answer, QueryError>> + Send + 'static,
-    ) -> Running<Answer> {
+        work: impl Future<Output = Result<T, QueryError>> + Send + 'static,
+    ) -> Running<T> {
+        self.within(TIME_LIMIT, work)
+    }
+
+    pub(crate) fn within<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, QueryError>> + Send + 'static,
+    ) -> Running<T> {
         let running = self.spawn(work);
-        async {
-            tokio::time::timeout(TIME_LIMIT, running).await.unwrap_or(Err(QueryError::TimedOut))
-        }
-        .boxed()
+        async move { tokio::time::timeout(limit, running).await.unwrap_or(Err(QueryError::TimedOut)) }
+            .boxed()
+    }
+
+    /// Runs a query that was written for a user, on a given snapshot.
+    pub(crate) fn rows_within(
+        &self,
+        time: Duration,
+        sql: String,
+        snapshot: Arc<Snapshot>,
+    ) -> Running<Vec<RecordBatch>> {
+        let (budget, planner) = (Some(Budget { time, memory: MEMORY_LIMIT }), self.planner.clone());
+        let reading = Arc::new(Reading { snapshot, budget, bounds: Default::default() });
+        self.within(time, async move {
+            Ok(collect(&planner, plan(&planner.context, &sql).await?, &reading).await?.1)
+        })
     }
 
     pub(crate) fn spawn<T: Send + 'static>(
@@ -144,7 +164,7 @@ impl Engine {
         async { start().await.unwrap_or(Err(QueryError::Crashed)) }.boxed()
     }
 
-    async fn answer(
+    pub(crate) async fn answer(
         &self,
         plan: LogicalPlan,
         commitment: Commitment,
@@ -157,7 +177,8 @@ impl Engine {
         let budget = Some(Budget { time: TIME_LIMIT, memory: MEMORY_LIMIT });
         let reading = Arc::new(Reading { snapshot, budget, bounds: bounds.into() });
         let (schema, batches) = collect(&self.planner, plan, &reading).await?;
-        Ok(Answer { slot, first, gaps: reading.gaps(), schema, batches, cursor: None })
+        let gaps = reading.snapshot.gaps_within(&reading.bounds.lock());
+        Ok(Answer { slot, first, gaps, schema, batches, cursor: None })
     }
 }
 

@@ -4,7 +4,8 @@ use datafusion::common::DataFusionError;
 use slotflow_operators::rows::Damaged;
 use slotflow_sinks::clickhouse::ClickHouseError;
 
-use crate::engine::{MEMORY_LIMIT, RESULT_BYTES, RESULT_ROWS, TIME_LIMIT};
+use crate::analytics::MOST_GROUPS;
+use crate::engine::{MEMORY_LIMIT, RESULT_BYTES, RESULT_ROWS};
 
 /// See the module's documentation.
 #[derive(Debug, thiserror::Error)]
@@ -20,12 +21,14 @@ pub enum QueryError {
     TooLarge,
     #[error("the query needs too much memory: queries share {} GiB, and one value can take only a part", MEMORY_LIMIT >> 30)]
     OutOfMemory,
-    #[error("the query took more than {} seconds", TIME_LIMIT.as_secs())]
+    #[error("the query ran out of time: narrow it")]
     TimedOut,
     #[error("the view is still being filled from history, or is behind the chain: see GET /views")]
     Filling,
     #[error("the view has no answer: {0}")]
     ViewFailed(String),
+    #[error("there are more than {MOST_GROUPS} groups: narrow the filters, or group by less")]
+    TooManyGroups,
     #[error("history has no trades of it")]
     NoTrades,
     #[error("cannot read history")]

@@ -4,6 +4,7 @@
 //! store, the blocks that the store does not hold yet, and the views, at one slot of one fork.
 //! Nothing here knows of HTTP or of any wire format.
 
+pub mod analytics;
 mod arguments;
 pub mod audit;
 mod catalog;

@@ -30,10 +30,10 @@ use crate::engine::MEMORY_LIMIT;
 use crate::pushdown::push_down;
 use crate::scan::{Reading, TableAt, add_hints};
 use crate::views::{self, Listing};
-use crate::{Catalog, Directory, dialect, few_groups};
+use crate::{Catalog, Directory, analytics, dialect, few_groups};
 
-const CATALOG: &str = "slotflow";
-const TABLES: &str = "public";
+pub(crate) const CATALOG: &str = "slotflow";
+pub(crate) const TABLES: &str = "public";
 pub(crate) const VIEWS: &str = "views";
 
 const LOOKUP_RULES: [&str; 5] = [
@@ -54,12 +54,16 @@ const LOOKUP_PHYSICAL_RULES: [&str; 5] = [
 pub(crate) struct Planner {
     /// Makes logical plans.
     pub(crate) context: SessionContext,
+    /// Makes those of the analytics API's SQL.
+    pub(crate) for_analytics: SessionState,
     for_lookups: SessionState,
     tasks: Arc<TaskContext>,
 }
 
 /// Our dialect, over no tables yet.
-fn session(views: Arc<dyn SchemaProvider>) -> Result<(SessionState, Arc<MemorySchemaProvider>)> {
+pub(crate) fn session(
+    views: Arc<dyn SchemaProvider>,
+) -> Result<(SessionState, Arc<MemorySchemaProvider>)> {
     let no_spilling = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
     let environment = RuntimeEnvBuilder::new()
         .with_memory_limit(MEMORY_LIMIT, 1.0)
@@ -102,6 +106,8 @@ impl Planner {
         }
         tables.deregister_table(DIRECTORY)?;
 
+        let for_analytics = analytics::add_tables(&state, &tables)?;
+
         let logical = state.optimizers().iter().filter(|rule| LOOKUP_RULES.contains(&rule.name()));
         let physical = state
             .physical_optimizers()
@@ -115,6 +121,7 @@ impl Planner {
         Ok(Self {
             tasks: state.task_ctx(),
             context: SessionContext::new_with_state(state),
+            for_analytics,
             for_lookups,
         })
     }

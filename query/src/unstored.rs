@@ -19,7 +19,7 @@ pub struct Unstored {
     pub since: Instant,
     rows: Option<Arc<BlockRows>>,
     /// The version of the decoders that it came under, if that was in this run.
-    decoding: Option<u64>,
+    pub(crate) decoding: Option<u64>,
     decoders: Decoders,
 }
 

@@ -8,6 +8,7 @@ pub mod copy;
 mod durable;
 pub mod journal;
 pub mod parquet;
+pub mod redis;
 mod rewrite;
 mod sink;
 mod space;

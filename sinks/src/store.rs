@@ -102,6 +102,14 @@ impl Contents {
         }
     }
 
+    /// Text that changes whenever stored blocks are decoded again.
+    pub fn decoding(&self) -> String {
+        match self {
+            Self::Parquet(manifest) => manifest.rewrites.to_string(),
+            Self::ClickHouse(reader) => reader.decoded.clone(),
+        }
+    }
+
     /// The size of the files, where they are ours.
     pub fn bytes(&self) -> Option<u64> {
         match self {

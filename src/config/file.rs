@@ -14,6 +14,7 @@ use serde::{Deserialize, Deserializer};
 use slotflow_chain::{Address, base58};
 use slotflow_sources::rpc::Start;
 
+use super::serving::Proxy;
 use super::store::{Size, Store};
 
 /// A value, in which each `${NAME}` is read from the environment. That happens after the YAML is
@@ -29,12 +30,18 @@ pub(super) struct File {
     pub(super) sources: BTreeMap<String, Source>,
     pub(super) filter: Option<Filter>,
     pub(super) store: Option<StoreChoice>,
-    pub(super) idls: Option<Paths>,
+    pub(super) idls: Option<OneOrMore<PathBuf>>,
     pub(super) tokens: Option<BTreeMap<String, Setting<Account>>>,
     pub(super) views: Option<BTreeMap<String, Setting<String>>>,
     pub(super) view_memory: Option<Setting<Size>>,
     pub(super) admin_key: Option<Setting<String>>,
+    /// A key with nothing after it must not leave the server open.
+    #[serde(deserialize_with = "even_if_null")]
+    pub(super) api_keys: Option<OneOrMore<String>>,
+    pub(super) trusted_proxies: Option<OneOrMore<Proxy>>,
     pub(super) rate_limit: Option<Setting<Flag>>,
+    pub(super) cache: Option<Setting<Flag>>,
+    pub(super) redis: Option<Setting<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -87,8 +94,18 @@ impl FromStr for Account {
     }
 }
 
-/// A list of paths, or one by itself.
-pub(super) struct Paths(pub(super) Vec<Setting<PathBuf>>);
+/// A list, or one item by itself.
+pub(super) struct OneOrMore<T>(Vec<Setting<T>>);
+
+impl<T> OneOrMore<T> {
+    pub(super) fn values(list: Option<Self>) -> Vec<T> {
+        list.into_iter().flat_map(|list| list.0).map(|Setting(value)| value).collect()
+    }
+}
+
+fn even_if_null<'de, D: Deserializer<'de>>(list: D) -> Result<Option<OneOrMore<String>>, D::Error> {
+    Ok(Option::deserialize(list)?.or(Some(OneOrMore(Vec::new()))))
+}
 
 pub(super) enum StoreChoice {
     None,
@@ -182,24 +199,24 @@ impl<'de> Deserialize<'de> for StoreChoice {
     }
 }
 
-impl<'de> Deserialize<'de> for Paths {
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for OneOrMore<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMore;
-        impl<'de> Visitor<'de> for OneOrMore {
-            type Value = Paths;
+        struct Either<T>(std::marker::PhantomData<T>);
+        impl<'de, T: FromStr<Err: Display>> Visitor<'de> for Either<T> {
+            type Value = OneOrMore<T>;
 
             fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a path, or a list of them")
+                formatter.write_str("text, or a list")
             }
 
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Paths, E> {
-                Setting::deserialize(StrDeserializer::new(text)).map(|path| Paths(vec![path]))
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                Setting::deserialize(StrDeserializer::new(text)).map(|one| OneOrMore(vec![one]))
             }
 
-            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Paths, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(list)).map(Paths)
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(OneOrMore)
             }
         }
-        deserializer.deserialize_any(OneOrMore)
+        deserializer.deserialize_any(Either(std::marker::PhantomData))
     }
 }

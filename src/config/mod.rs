@@ -1,6 +1,7 @@
 //! The server's settings: the config file and the command line, checked and with defaults filled in.
 
 mod file;
+mod serving;
 mod store;
 mod views;
 
@@ -18,7 +19,9 @@ use slotflow_sources::geyser::GeyserSource;
 use slotflow_sources::ingest::Source;
 use slotflow_sources::rpc::{RpcSettings, RpcSource, Start};
 
-use self::file::{File, Flag, Setting, StoreChoice};
+use self::file::{File, Flag, OneOrMore, Setting, StoreChoice};
+pub use self::serving::Serving;
+use self::serving::variable;
 pub use self::store::StoreConfig;
 
 /// Providers allow fewer. The list is stored with every block in the journal and with every commit.
@@ -49,8 +52,7 @@ pub struct Config {
     /// Symbols, by mint.
     pub tokens: BTreeMap<String, String>,
     pub views: ViewSetup,
-    pub admin_key: Option<String>,
-    pub rate_limit: bool,
+    pub serving: Serving,
 }
 
 impl Config {
@@ -69,8 +71,8 @@ impl Config {
     }
 
     /// The file's paths are relative to `folder`.
-    fn new(file: File, folder: &Path, overrides: Overrides) -> anyhow::Result<Self> {
-        let mut sources = Vec::new();
+    fn new(mut file: File, folder: &Path, overrides: Overrides) -> anyhow::Result<Self> {
+        let (serving, mut sources) = (Serving::take(&mut file)?, Vec::new());
         for (name, entry) in
             file.sources.into_iter().filter(|(_, entry)| entry.rpc.is_some() || !overrides.only_rpc)
         {
@@ -96,16 +98,14 @@ impl Config {
             "there is nothing to read: add `sources`, or give --geyser, --rpc or --files"
         );
 
-        let (store, keep) = match file.store.unwrap_or(StoreChoice::Some(Box::default())) {
-            StoreChoice::None => None,
-            StoreChoice::Some(store) => Some(store.resolve(folder)?),
-        }
-        .unzip();
+        let (store, keep) =
+            match file.store.unwrap_or_else(|| StoreChoice::Some(store::of_environment().into())) {
+                StoreChoice::None => None,
+                StoreChoice::Some(store) => Some(store.resolve(folder)?),
+            }
+            .unzip();
         let taken = filter(file.filter.unwrap_or_default()).context("filter")?;
-        let admin_key = value(file.admin_key);
-        ensure!(admin_key.as_deref() != Some(""), "admin_key is empty");
-        let idls =
-            file.idls.into_iter().flat_map(|paths| paths.0).map(|path| locate(folder, &path.0));
+        let idls = OneOrMore::values(file.idls).into_iter().map(|path| locate(folder, &path));
         let idls: Vec<PathBuf> = idls.chain(overrides.idls).collect();
         for path in &idls {
             path.metadata().with_context(|| format!("idls: cannot read {}", path.display()))?;
@@ -119,8 +119,12 @@ impl Config {
         let views = ViewSetup { fixed: views::all(given, &keep, folder)?, memory };
         views::keep_the_price_of_sol(&views.fixed, &mut keep);
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let port = overrides
+            .port
+            .or(value(file.port))
+            .map_or_else(|| variable("PORT"), |it| Ok(Some(it)))?;
         Ok(Self {
-            port: overrides.port.or(value(file.port)).unwrap_or(3000),
+            port: port.unwrap_or(3000),
             bind: overrides.bind.or(value(file.bind)),
             workers: value(file.workers).map_or(cores, NonZeroUsize::from).get(),
             sources,
@@ -129,8 +133,7 @@ impl Config {
             idls,
             tokens: tokens(file.tokens.unwrap_or_default()).context("tokens")?,
             views,
-            admin_key,
-            rate_limit: flag(file.rate_limit).unwrap_or(true),
+            serving,
         })
     }
 }

@@ -76,6 +76,20 @@ struct Limits {
     size: Option<Setting<Size>>,
 }
 
+/// For a config that names no store.
+pub(super) fn of_environment() -> Store {
+    let read = |name: &str| {
+        std::env::var(format!("CLICKHOUSE_{name}")).ok().filter(|it| !it.is_empty()).map(Setting)
+    };
+    let settings = |url| ClickHouse {
+        url,
+        database: read("DATABASE"),
+        user: read("USER"),
+        password: read("PASSWORD"),
+    };
+    Store { clickhouse: read("URL").map(settings), ..Store::default() }
+}
+
 impl Store {
     pub(super) fn resolve(self, folder: &Path) -> anyhow::Result<(StoreConfig, Keep)> {
         let Limits { age, size } = self.retention.unwrap_or_default();

@@ -98,3 +98,21 @@ def load_table(
         with (store / segment["files"][table]["path"]).open("rb") as file:
             peer.ask(f"/?async_insert=0&query=INSERT+INTO+{table}+FORMAT+Parquet", file)
     peer.ask("/", f"OPTIMIZE TABLE {table} FINAL".encode())
+
+
+def notifications(port: int, calls: list[tuple[str, Any]]) -> Iterator[tuple[float, Any]]:
+    """Each payload, with when it came."""
+    with socket.create_connection(("127.0.0.1", port)) as client, client.makefile("rb") as frames:
+        upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: a"
+        client.sendall(f"GET / HTTP/1.1\r\nHost: a\r\n{upgrade}\r\n\r\n".encode())
+        while frames.readline().strip():
+            pass
+        for method, params in calls:
+            call = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+            client.sendall(b"\x81\xfe" + len(call).to_bytes(2) + bytes(4) + call.encode())
+        while True:
+            size = frames.read(2)[1]
+            size = size if size < 126 else int.from_bytes(frames.read(2 if size == 126 else 8))
+            came, message = time.perf_counter(), json.loads(frames.read(size))
+            if "params" in message:
+                yield came, message["params"]["result"]

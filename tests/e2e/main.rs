@@ -3,6 +3,10 @@
 //! These are one test binary because each would otherwise link everything. `tests/run` starts the
 //! services that they need. "Promise N" refers to the list in `docs/architecture.md`.
 
+mod access;
+mod analytics;
+mod analytics_pages;
+mod analytics_rest;
 mod candles;
 mod commands;
 mod config;
@@ -15,6 +19,7 @@ mod filter;
 mod forks;
 mod formats;
 mod geyser;
+mod graphql;
 mod history;
 mod idls;
 mod keep;
@@ -26,6 +31,7 @@ mod plugins;
 mod protocol;
 mod redecode;
 mod replay;
+mod replicas;
 mod rpc;
 mod sql;
 mod stream;

@@ -15,6 +15,7 @@ use warp::reply::Response;
 
 use super::Failure;
 use super::encode::rows_as_json;
+use super::openapi::{Level, Table};
 use super::reads::Read;
 use crate::time::seconds;
 
@@ -59,6 +60,13 @@ fn interval(text: &str) -> Option<i64> {
         .filter(|seconds| (1..=LONGEST_INTERVAL).contains(seconds))
 }
 
+/// The candles of a pool or a token
+#[utoipa::path(get, path = "/candles", responses(Table, Failure), params(
+    ("pool" = Option<String>, Query), ("token" = Option<String>, Query), ("quote" = Option<String>, Query),
+    ("interval" = Option<String>, Query), ("from" = Option<String>, Query), ("to" = Option<String>, Query),
+    ("order" = Option<String>, Query), ("limit" = Option<u32>, Query), ("cursor" = Option<String>, Query),
+    ("fill" = Option<String>, Query), Level,
+))]
 pub(super) async fn candles(mut read: Read) -> Result<Response, Failure> {
     let (commitment, given) = (read.commitment()?, std::mem::take(&mut read.parameters));
     let wanted = candle_read(read.engine()?, given.into_iter().collect())?;
@@ -119,6 +127,10 @@ fn times(rows: &RecordBatch) -> &[i64] {
     rows["time"].as_primitive::<TimestampSecondType>().values()
 }
 
+/// A token's prices in USD, as five series
+#[utoipa::path(get, path = "/chart-data", responses((status = 200, body = Vec<Vec<Vec<Value>>>), Failure), params(
+    ("token_symbol" = String, Query), ("time_unit_in_hours" = u32, Query), Level,
+))]
 pub(super) async fn chart_data(mut read: Read) -> Result<Response, Failure> {
     let commitment = read.commitment()?;
     let given: HashMap<_, _> =
@@ -146,7 +158,7 @@ pub(super) async fn chart_data(mut read: Read) -> Result<Response, Failure> {
     };
     let untracked =
         || Failure::new(StatusCode::NOT_FOUND, format!("{shown} is not currently tracked!"));
-    let (mint, _turn) = (mint(read.engine()?, token).ok_or_else(untracked)?, read.admit()?);
+    let mint = mint(read.engine()?, token).ok_or_else(untracked)?;
 
     let first = match read.engine()?.candles(in_usd(mint.clone(), HOUR, 1), commitment).await {
         Err(QueryError::NoTrades) => return Err(untracked()),
@@ -187,9 +199,10 @@ pub(super) async fn chart_data(mut read: Read) -> Result<Response, Failure> {
     Ok(warp::reply::json(&all.map(series)).into_response())
 }
 
+/// A token's metadata, price and volume
+#[utoipa::path(get, path = "/tokens/{token}", params(("token" = String, Path), Level), responses((status = 200, body = Object), Failure))]
 pub(super) async fn token(token: String, mut read: Read) -> Result<Response, Failure> {
-    let (commitment, mint, _turn) =
-        (read.commitment()?, known_mint(read.engine()?, &token)?, read.admit()?);
+    let (commitment, mint) = (read.commitment()?, known_mint(read.engine()?, &token)?);
     // A mint is base58, so it cannot end the string.
     let found = read
         .engine()?

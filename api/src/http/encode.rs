@@ -20,7 +20,7 @@ const CSV: &str = "text/csv";
 const ARROW: &str = "application/vnd.apache.arrow.stream";
 
 #[derive(Clone, Copy)]
-pub(super) enum Format {
+pub(crate) enum Format {
     Json,
     Csv,
     Arrow,
@@ -35,7 +35,7 @@ impl Format {
         }
     }
 
-    pub(super) fn encode(self, answer: &Answer) -> Result<Response, ArrowError> {
+    pub(crate) fn encode(self, answer: &Answer) -> Result<Response, ArrowError> {
         let (content_type, body) = match self {
             Self::Json => ("application/json", to_json(answer)?),
             Self::Csv => ("text/csv; charset=utf-8", to_csv(answer)?),

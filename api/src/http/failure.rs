@@ -7,17 +7,22 @@ use warp::reply::Response;
 
 #[derive(Debug)]
 pub(crate) struct Failure {
-    status: StatusCode,
+    pub(crate) status: StatusCode,
     pub(crate) why: String,
 }
 
 impl Failure {
-    pub(super) fn new(status: StatusCode, why: impl Into<String>) -> Self {
+    pub(crate) fn new(status: StatusCode, why: impl Into<String>) -> Self {
         Self { status, why: why.into() }
     }
 
-    pub(super) fn bad_request(why: impl Into<String>) -> Self {
+    pub(crate) fn bad_request(why: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, why)
+    }
+
+    pub(crate) fn no_store() -> Self {
+        let why = "this server has `store: none`, so it builds no tables or views";
+        Self::new(StatusCode::NOT_FOUND, why)
     }
 }
 
@@ -28,6 +33,7 @@ impl From<QueryError> for Failure {
             QueryError::NoSuchView(_) | QueryError::NoTrades => StatusCode::NOT_FOUND,
             QueryError::ViewFailed(_)
             | QueryError::TooLarge
+            | QueryError::TooManyGroups
             | QueryError::OutOfMemory
             | QueryError::TimedOut => StatusCode::UNPROCESSABLE_ENTITY,
             QueryError::Filling | QueryError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,

@@ -4,7 +4,7 @@ mod admin;
 mod candles;
 mod encode;
 mod failure;
-mod limit;
+mod openapi;
 mod reads;
 mod status;
 
@@ -19,10 +19,11 @@ use warp::reply::Response;
 use warp::{Filter, Reply};
 
 pub(crate) use self::candles::candle_read;
+pub(crate) use self::encode::Format;
 pub(crate) use self::encode::{rows_as_json, write_rows};
-use self::failure::Failure;
-use crate::Services;
+pub(crate) use self::failure::Failure;
 use crate::websocket::rpc::{LARGEST_REQUEST, Session};
+use crate::{Services, analytics};
 
 pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
     let json_rpc = warp::path::end().and(warp::post()).and(body(LARGEST_REQUEST)).map(
@@ -42,10 +43,14 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
             .unify()
             .or(reads::routes(services))
             .unify()
+            .or(analytics::routes(services.clone()))
+            .unify()
             .or(admin::routes(services.clone()))
             .unify()
+            .or(openapi::route())
+            .unify()
             .boxed();
-        hint = "there are GET /status, GET /health, POST /sql, GET /views, GET /candles, GET /metrics, and a WebSocket on any path";
+        hint = "GET /swagger.json lists them, and there is a WebSocket on any path";
     }
     let unknown = warp::any().map(move || {
         Failure::new(StatusCode::NOT_FOUND, format!("no such route: {hint}")).into_response()
@@ -54,7 +59,7 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
 }
 
 /// The request's body, unless it is over `limit`. warp's own limit refuses chunked bodies.
-fn body(limit: usize) -> BoxedFilter<(Result<Vec<u8>, Failure>,)> {
+pub(crate) fn body(limit: usize) -> BoxedFilter<(Result<Vec<u8>, Failure>,)> {
     async fn collect(
         limit: usize,
         chunks: impl Stream<Item = Result<impl Buf, warp::Error>>,

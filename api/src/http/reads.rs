@@ -1,10 +1,9 @@
 //! `POST /sql`, `GET /views` and `GET /views/NAME`, and what all reads share.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use http::HeaderMap;
 use http::header::ACCEPT;
-use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 use serde_json::json;
@@ -15,11 +14,11 @@ use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
-use super::admin::is_admin;
 use super::encode::Format;
-use super::limit::Running;
+use super::openapi::{Level, Table};
 use super::{Failure, body, candles};
 use crate::Services;
+use crate::guard::Meter;
 
 pub(super) const LARGEST_SQL: usize = 1 << 20;
 const SMALL_ANSWER: usize = 256 << 10;
@@ -27,25 +26,17 @@ const SMALL_ANSWER: usize = 256 << 10;
 /// What every read has.
 pub(super) struct Read {
     services: Arc<Services>,
-    running: Arc<Running>,
-    peer: SocketAddr,
     headers: HeaderMap,
     pub(super) parameters: Vec<(String, String)>,
 }
 
 pub(super) fn routes(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
-    let (services, running) = (services.clone(), Arc::new(Running::default()));
-    let read = warp::ext::get().and(warp::header::headers_cloned()).and(warp::query()).map(
-        move |peer, headers, parameters| Read {
-            services: services.clone(),
-            running: running.clone(),
-            peer,
-            headers,
-            parameters,
-        },
-    );
-    let sql =
-        warp::path!("sql").and(warp::post()).and(read.clone()).and(body(LARGEST_SQL)).then(sql);
+    let services = services.clone();
+    let read = warp::header::headers_cloned()
+        .and(warp::query())
+        .map(move |headers, parameters| Read { services: services.clone(), headers, parameters });
+    let sql = warp::path!("sql").and(warp::post()).and(read.clone()).and(warp::ext::get());
+    let sql = sql.and(body(LARGEST_SQL)).then(self::sql);
     let views = warp::path!("views").and(warp::get()).and(read.clone()).map(views);
     let view = warp::path!("views" / String).and(warp::get()).and(read.clone()).then(view);
     let get = warp::get().and(read);
@@ -56,14 +47,22 @@ pub(super) fn routes(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
     sql.or(views).unify().or(view).unify().or(markets).unify().map(Reply::into_response).boxed()
 }
 
-async fn sql(mut read: Read, body: Result<Vec<u8>, Failure>) -> Result<Response, Failure> {
+/// Runs one SQL query
+#[utoipa::path(post, path = "/sql", params(Level), request_body = String, responses(Table, Failure))]
+async fn sql(
+    mut read: Read,
+    meter: Arc<Meter>,
+    body: Result<Vec<u8>, Failure>,
+) -> Result<Response, Failure> {
     let (commitment, body) = (read.commitment()?, body?);
     if let Some((name, _)) = read.parameters.first() {
         return Err(Failure::bad_request(format!(
             "unknown parameter {name:?}: there is only `commitment`"
         )));
     }
-    read.answer(read.engine()?.sql(sql_text(&body)?, commitment)).await
+    let sql = sql_text(&body)?;
+    meter.describe(&sql);
+    read.answer(read.engine()?.sql(sql, commitment)).await
 }
 
 pub(super) fn sql_text(body: &[u8]) -> Result<String, Failure> {
@@ -75,6 +74,8 @@ pub(super) fn sql_text(body: &[u8]) -> Result<String, Failure> {
     }
 }
 
+/// Lists the views, each with its status
+#[utoipa::path(get, path = "/views", responses((status = 200, body = Object)))]
 fn views(read: Read) -> Result<Response, Failure> {
     let views =
         read.services.engine.as_ref().map(|engine| engine.catalog().views()).unwrap_or_default();
@@ -103,6 +104,13 @@ pub(super) fn describe(published: &Published) -> serde_json::Value {
     })
 }
 
+/// Reads a view
+///
+/// Any other parameter filters a column, and can end in `.gt`, `.gte`, `.lt` or `.lte`.
+#[utoipa::path(get, path = "/views/{name}", responses(Table, Failure), params(
+    ("name" = String, Path), ("order" = Option<String>, Query), ("limit" = Option<u32>, Query),
+    ("cursor" = Option<String>, Query), Level,
+))]
 async fn view(name: String, mut read: Read) -> Result<Response, Failure> {
     let (commitment, mut rows) = (read.commitment()?, ViewRead::default());
     for (parameter, value) in std::mem::take(&mut read.parameters) {
@@ -132,8 +140,7 @@ async fn view(name: String, mut read: Read) -> Result<Response, Failure> {
 
 impl Read {
     pub(super) fn engine(&self) -> Result<&Arc<Engine>, Failure> {
-        let why = "this server has `store: none`, so it builds no tables or views";
-        self.services.engine.as_ref().ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, why))
+        self.services.engine.as_ref().ok_or_else(Failure::no_store)
     }
 
     /// Takes the `commitment` parameter.
@@ -144,17 +151,10 @@ impl Read {
             .map_err(|error| Failure::bad_request(format!("commitment: {error}")))
     }
 
-    /// Counts as one of its client's running queries, for as long as the result is held.
-    pub(super) fn admit(&self) -> Result<impl Sized, Failure> {
-        let is_limited = self.services.rate_limit && !is_admin(&self.services, &self.headers);
-        is_limited.then(|| self.running.admit(self.peer.ip())).transpose()
-    }
-
     pub(super) async fn answer(
         &self,
         query: impl Future<Output = Result<Answer, QueryError>>,
     ) -> Result<Response, Failure> {
-        let _turn = self.admit()?;
         let answer = query.await?;
         let format =
             Format::for_accept(self.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok()));

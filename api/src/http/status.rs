@@ -1,7 +1,7 @@
 //! `GET /status`, `GET /health` and `GET /metrics`.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use http::StatusCode;
 use metrics::{counter, gauge};
@@ -10,25 +10,66 @@ use slotflow_chain::{Heads, Slot};
 use slotflow_dataflow::history::{Progress, Redecoding};
 use slotflow_query::StoreStatus;
 use slotflow_query::views::Views;
+use slotflow_sinks::{Contents, Disk};
 use slotflow_sources::{Backfill, SourceState, SourceStatus};
+use tokio::sync::Mutex;
 use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
 use crate::Services;
+use crate::guard::memory_used;
+
+/// How long `/health` waits for ClickHouse, and then for how long it goes by that answer.
+const PROBING: Duration = Duration::from_secs(2);
+
+/// Whether ClickHouse answered, and when.
+type Probe = Mutex<Option<(bool, Instant)>>;
 
 pub(super) fn routes(services: Arc<Services>) -> BoxedFilter<(Response,)> {
-    let report = warp::get().map(move || Report::new(&services));
-    let status = warp::path!("status").and(report.clone()).map(Report::status);
-    status.or(warp::path!("health").and(report).map(Report::health)).unify().boxed()
+    let (get, probe) = (warp::get().map(move || services.clone()), Arc::new(Probe::default()));
+    let health = warp::path!("health").and(get.clone()).then(move |it| health(it, probe.clone()));
+    warp::path!("status").and(get).map(status).or(health).unify().boxed()
 }
 
 pub(super) fn metrics(services: Arc<Services>) -> BoxedFilter<(Response,)> {
-    let render = move || {
-        Report::new(&services).record_metrics();
-        services.metrics.render().into_response()
-    };
-    warp::path!("metrics").and(warp::get()).map(render).boxed()
+    warp::path!("metrics").and(warp::get()).map(move || render(&services)).boxed()
+}
+
+/// The slots that queries reflect, the gaps, the sources and the store
+#[utoipa::path(get, path = "/status", responses((status = 200, body = Object)))]
+fn status(services: Arc<Services>) -> Response {
+    Report::new(&services).status()
+}
+
+/// Whether it can serve, and what is wrong
+#[utoipa::path(get, path = "/health", responses((status = 200, body = Object), (status = 503, body = Object)))]
+async fn health(services: Arc<Services>, probe: Arc<Probe>) -> Response {
+    let (report, mut are_up) = (Report::new(&services), Vec::new());
+    if let Some(Contents::ClickHouse(reader)) =
+        report.store.as_ref().map(|it| &it.committed.contents)
+    {
+        let mut probe = probe.lock().await;
+        if probe.is_none_or(|(_, at)| at.elapsed() > PROBING) {
+            let is_up = tokio::time::timeout(PROBING, reader.is_up()).await == Ok(true);
+            *probe = Some((is_up, Instant::now()));
+        }
+        are_up.extend(probe.map(|(is_up, _)| ("clickhouse", is_up)));
+    }
+    are_up.extend(services.redis.as_ref().map(|redis| ("redis", redis.is_up())));
+    report.health(&are_up)
+}
+
+/// Metrics, in Prometheus's format
+#[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = 200, body = String)))]
+fn render(services: &Services) -> Response {
+    Report::new(services).record_metrics();
+    gauge!("memory_heap_used_bytes").set(memory_used() as f64);
+    gauge!("memory_heap_total_bytes").set(services.limits.memory as f64);
+    if let Some((free, _)) = services.disk.as_ref().and_then(Disk::free_and_reserve) {
+        gauge!("disk_space_available_bytes", "path" => "store").set(free as f64);
+    }
+    services.metrics.render().into_response()
 }
 
 /// The state of the server at one moment.
@@ -122,7 +163,7 @@ impl Report {
             && self.heads.gaps.iter().all(|gap| Some(gap.0) > *reached || was_a_gap(gap))
     }
 
-    fn health(self) -> Response {
+    fn health(self, are_up: &[(&str, bool)]) -> Response {
         let mut backfills = self.sources.iter().filter_map(|source| source.backfill.as_ref());
         let is_backfilling = backfills.any(|backfill| backfill.awaited && !self.reflects(backfill));
         let is_down = |source: &&SourceStatus| {
@@ -154,6 +195,10 @@ impl Report {
         let views = self.views.values().map(|view| super::reads::describe(view));
         let failed = views.filter(|view| view["error"].is_string());
         problems.extend(failed.map(|view| format!("the view {} has no answer", view["name"])));
+        problems
+            .extend(are_up.iter().filter(|it| !it.1).map(|(name, _)| format!("{name} is down")));
+        let services =
+            are_up.iter().map(|&(name, is_up)| (name, if is_up { "up" } else { "down" }));
 
         let is_fed = !self.sources.iter().any(|source| is_down(&source))
             || self.sources.iter().any(|source| source.state == SourceState::Streaming);
@@ -163,6 +208,7 @@ impl Report {
             "status": if !ready { "unhealthy" } else if problems.is_empty() { "healthy" } else { "degraded" },
             "ready": ready,
             "timestamp": arrow::temporal_conversions::timestamp_s_to_datetime(now as i64).map(|now| format!("{now:?}Z")),
+            "services": services.collect::<Value>(),
             "problems": problems,
             "gaps": self.heads.gaps,
         });

@@ -42,19 +42,22 @@ const LARGEST_MESSAGE: usize = 16 << 20;
 /// How long a client that is being closed gets to read the reason.
 const LINGER: Duration = Duration::from_secs(300);
 
+pub(crate) fn is_asked_for<B>(request: &Request<B>) -> bool {
+    let headers = request.headers();
+    headers.get(UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        && headers.contains_key(SEC_WEBSOCKET_KEY)
+}
+
 /// If the request asks for a WebSocket, the response that grants it and the connection to come.
 pub(crate) fn accept<B>(request: &mut Request<B>) -> Option<(Response, OnUpgrade)> {
-    request
-        .headers()
-        .get(UPGRADE)
-        .filter(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))?;
+    is_asked_for(request).then_some(())?;
     let key = derive_accept_key(request.headers().get(SEC_WEBSOCKET_KEY)?.as_bytes());
     let mut response = Response::default();
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     response.headers_mut().extend([
         (CONNECTION, HeaderValue::from_static("Upgrade")),
         (UPGRADE, HeaderValue::from_static("websocket")),
-        (SEC_WEBSOCKET_ACCEPT, key.try_into().ok()?),
+        (SEC_WEBSOCKET_ACCEPT, key.try_into().expect("it is base64")),
     ]);
     Some((response, hyper::upgrade::on(request)))
 }

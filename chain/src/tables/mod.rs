@@ -168,6 +168,12 @@ impl Table {
     }
 }
 
+/// The bit of `instructions.firsts` that is set in its transaction's first record of all, or of its
+/// program, its type or both, and of those perhaps only the top-level ones.
+pub const fn first_bit(of_program: bool, of_type: bool, of_top_level: bool) -> u8 {
+    1 << (of_program as u8 + 2 * of_type as u8 + 4 * of_top_level as u8)
+}
+
 /// The same columns, with all of their text in the type `text`.
 pub fn with_text(schema: &Schema, text: DataType) -> SchemaRef {
     fn retype(field: &Field, text: &DataType) -> Field {

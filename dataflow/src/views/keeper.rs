@@ -135,6 +135,7 @@ impl Running {
             Order::Doubt(cause, done) => {
                 self.causes.insert(cause);
                 self.doubt();
+                self.publish(Vec::new());
                 _ = done.send(());
             }
             Order::Refill(cause, done) => {
@@ -233,7 +234,13 @@ impl Running {
     }
 
     fn publish(&mut self, changes: Vec<Change>) {
-        let published = self.views.iter().map(|(name, view)| (name.clone(), view.published()));
+        let published = self.views.iter().map(|(name, own)| {
+            let mut published = own.published();
+            if self.causes.iter().any(|cause| cause.affects(&own.view)) {
+                Arc::make_mut(&mut published).is_doubted = true;
+            }
+            (name.clone(), published)
+        });
         self.keeper.engine.catalog().apply(changes, published.collect());
         self.views.values().for_each(Runner::announce);
     }

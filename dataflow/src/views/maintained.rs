@@ -276,6 +276,7 @@ impl Maintained {
             memory: self.writer.bytes() + self.feed.bytes(),
             feed: self.feed.clone(),
             deltas: self.feed.count(),
+            is_doubted: false,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use heck::ToSnakeCase;
 use serde_json::Value;
+use slotflow_chain::mentions::key_of;
 use slotflow_chain::{Address, base58};
 
 use super::layout::{Layout, Type, member};
@@ -48,6 +49,8 @@ pub struct Idl {
     /// Its address, which older Anchor IDLs leave out.
     pub program: Option<Address>,
     version: Vec<u64>,
+    /// Of the file.
+    pub(super) digest: u64,
     pub(super) instructions: Vec<Layout>,
     pub(super) events: Vec<Layout>,
 }
@@ -56,11 +59,12 @@ impl Idl {
     /// Compiles the programs of an Anchor or a Codama IDL.
     pub fn parse(text: &str) -> Result<Vec<Self>, IdlError> {
         let root: Value = serde_json::from_str(text)?;
-        match root["kind"].as_str() {
-            Some("rootNode" | "programNode") => codama::compile(&root),
-            _ if root["instructions"].is_array() => Ok(vec![anchor::compile(&root)?]),
-            _ => Err(IdlError::NotAnIdl),
-        }
+        let idls = match root["kind"].as_str() {
+            Some("rootNode" | "programNode") => codama::compile(&root)?,
+            _ if root["instructions"].is_array() => vec![anchor::compile(&root)?],
+            _ => return Err(IdlError::NotAnIdl),
+        };
+        Ok(idls.into_iter().map(|idl| Self { digest: key_of(text), ..idl }).collect())
     }
 
     pub(super) fn new(name: &str, address: &str, version: &str) -> Result<Self, IdlError> {

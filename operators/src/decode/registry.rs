@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::RwLock;
+use slotflow_chain::mentions::key_of;
 use slotflow_chain::{Address, Transaction};
 
 use super::builtin::{self, BuiltIn};
@@ -30,10 +31,14 @@ pub struct Registry {
     programs: HashMap<Address, Program>,
     /// How many there were before it.
     pub version: u64,
+    /// The same in every process that has the same IDLs.
+    pub digest: u64,
 }
 
 impl Registry {
     fn new(custom: &[Arc<dyn Decoder>], idls: Vec<Idl>, version: u64) -> Self {
+        let each = idls.iter().map(|idl| (idl.program, &idl.name, idl.digest));
+        let digest = key_of(&format!("{:?}", each.collect::<Vec<_>>()));
         let mut programs = HashMap::<Address, Program>::default();
         let mut add =
             |decoder: Arc<dyn Decoder>, builtin: Option<&'static BuiltIn>, emits: bool| {
@@ -56,7 +61,7 @@ impl Registry {
             add(Arc::new(idl), None, emits);
         }
         custom.iter().for_each(|decoder| add(decoder.clone(), None, true));
-        Self { programs, version }
+        Self { programs, version, digest }
     }
 
     #[inline]

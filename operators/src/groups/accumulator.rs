@@ -213,7 +213,7 @@ impl Function {
     }
 
     /// The result for each group.
-    pub(super) fn finish<'a>(
+    pub fn finish<'a>(
         &self,
         groups: impl Iterator<Item = &'a Accumulator>,
     ) -> Result<ArrayRef, ArrowError> {

@@ -20,6 +20,7 @@ use foldhash::HashMap;
 
 pub use self::accumulator::{Accumulator, Function, Kind};
 pub use self::codec::{Codec, Row};
+pub use self::sketch::{Histogram, Sketch};
 
 /// A key or a state.
 pub type Bytes = Arc<[u8]>;

@@ -1,40 +1,51 @@
 //! Percentiles from counts in buckets whose bounds grow by a fixed factor.
+//!
+//! A block adds a few values to a group that has many, so those stay packed, as they are stored.
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use slotflow_chain::protobuf::{Fields, Writer};
 
 /// The middle of a bucket is then within 0.4% of all in it.
 const GROWTH: f64 = 1.008;
 /// Keeps the bucket of the least positive float above that of zero.
 const OFFSET: i32 = 100_000;
+/// Below the number of every bucket.
+const FLOOR: i32 = -2 * OFFSET;
+const MOST_LOOSE: usize = 4096;
 
-/// How many values are in each bucket. Buckets are numbered and listed in the order of their values.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Sketch(Vec<(i32, u64)>);
+/// The number of a bucket, which is in the order of its values, and how many it has.
+type Bucket = (i32, u64);
+
+/// How many values are in each bucket.
+#[derive(Debug, Clone, Default)]
+pub struct Sketch {
+    /// In order, as varints: the step from the bucket before, and the count.
+    packed: Vec<u8>,
+    /// More, in no order.
+    loose: Vec<Bucket>,
+}
+
+/// Adds up many sketches of unsigned integers, with a counter for every bucket of those.
+pub struct Histogram(Vec<u64>);
 
 impl Sketch {
     pub(super) fn add(&mut self, value: f64) {
-        let step = (value.abs().min(f64::MAX).ln() / GROWTH.ln()).round() as i32;
-        let bucket = if value == 0.0 { 0 } else { (step + OFFSET) * 1f64.copysign(value) as i32 };
-        match self.0.binary_search_by_key(&bucket, |(bucket, _)| *bucket) {
-            Ok(at) => self.0[at].1 += 1,
-            Err(at) => self.0.insert(at, (bucket, 1)),
-        }
+        self.extend([(bucket_of(value), 1)].into_iter());
     }
 
     pub(super) fn merge(&mut self, other: &Self, times: u64) {
-        let more = other.0.iter().map(|&(bucket, count)| (bucket, count * times));
-        let both = self.0.iter().copied().merge_join_by(more, |a, b| a.0.cmp(&b.0));
-        self.0 = both.map(|pair| pair.reduce(|a, b| (a.0, a.1 + b.1))).collect();
+        self.extend(other.in_any_order().map(|(bucket, count)| (bucket, count * times)));
     }
 
     /// Between two values, it is interpolated, as by `percentile_cont`.
-    pub(super) fn percentile(&self, share: f64) -> Option<f64> {
+    pub fn percentile(&self, share: f64) -> Option<f64> {
+        let buckets = self.in_order().collect_vec();
         let rank =
-            share * self.0.iter().map(|(_, count)| count).sum::<u64>().checked_sub(1)? as f64;
+            share * buckets.iter().map(|(_, count)| count).sum::<u64>().checked_sub(1)? as f64;
         let value_at = |rank: f64| {
             let mut seen = 0;
-            let (bucket, _) = self.0.iter().find(|(_, count)| {
+            let (bucket, _) = buckets.iter().find(|(_, count)| {
                 seen += *count;
                 seen as f64 > rank
             })?;
@@ -43,4 +54,75 @@ impl Sketch {
         let (below, above) = (value_at(rank.floor())?, value_at(rank.ceil())?);
         Some(below + (above - below) * rank.fract())
     }
+
+    fn extend(&mut self, more: impl Iterator<Item = Bucket>) {
+        self.loose.extend(more);
+        if self.loose.len() > MOST_LOOSE {
+            *self = Self::of(self.in_order());
+        }
+    }
+
+    fn unpack(&self) -> impl Iterator<Item = Bucket> {
+        let (mut rest, mut bucket) = (Fields(&self.packed), FLOOR);
+        std::iter::from_fn(move || {
+            bucket += rest.varint().ok()? as i32;
+            Some((bucket, rest.varint().ok()?))
+        })
+    }
+
+    fn in_any_order(&self) -> impl Iterator<Item = Bucket> {
+        self.unpack().chain(self.loose.iter().copied())
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = Bucket> {
+        let loose = self.loose.iter().copied().sorted_unstable_by_key(|(bucket, _)| *bucket);
+        let both = self.unpack().merge_by(loose, |a, b| a.0 <= b.0);
+        both.coalesce(|a, b| if a.0 == b.0 { Ok((a.0, a.1 + b.1)) } else { Err((a, b)) })
+    }
+
+    fn of(in_order: impl Iterator<Item = Bucket>) -> Self {
+        let mut packed = Writer(Vec::with_capacity(2 * in_order.size_hint().0));
+        in_order.fold(FLOOR, |before, (bucket, count)| {
+            packed.varint((bucket - before) as u64);
+            packed.varint(count);
+            bucket
+        });
+        Self { packed: packed.0, loose: Vec::new() }
+    }
+}
+
+impl Serialize for Sketch {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&Self::of(self.in_order()).packed)
+    }
+}
+
+impl<'de> Deserialize<'de> for Sketch {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self { packed: <&[u8]>::deserialize(deserializer)?.into(), loose: Vec::new() })
+    }
+}
+
+impl Histogram {
+    /// One sketch of the values of all these.
+    pub fn sum(&mut self, sketches: impl Iterator<Item = Sketch>) -> Sketch {
+        let place = |bucket: i32| (bucket + 1 - OFFSET).max(0) as usize;
+        for sketch in sketches {
+            sketch.in_any_order().for_each(|(bucket, count)| self.0[place(bucket)] += count);
+        }
+        let numbers = [0].into_iter().chain(OFFSET..);
+        let filled = numbers.zip(&mut self.0).filter(|(_, count)| **count > 0);
+        Sketch::of(filled.map(|(bucket, count)| (bucket, std::mem::take(count))))
+    }
+}
+
+impl Default for Histogram {
+    fn default() -> Self {
+        Self(vec![0; (bucket_of(u64::MAX as f64) - OFFSET + 2) as usize])
+    }
+}
+
+fn bucket_of(value: f64) -> i32 {
+    let step = (value.abs().min(f64::MAX).ln() / GROWTH.ln()).round() as i32;
+    if value == 0.0 { 0 } else { (step + OFFSET) * 1f64.copysign(value) as i32 }
 }

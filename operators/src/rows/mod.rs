@@ -7,6 +7,7 @@ mod decoded;
 mod frames;
 mod parts;
 mod rebuild;
+mod records;
 mod transactions;
 
 use std::sync::Arc;

@@ -5,6 +5,7 @@ use slotflow_chain::transaction::TokenAmount;
 use super::Subject;
 use super::columns::{Bytes, Flags, Lists, Texts, Twice, U32, U64, columns};
 use super::decoded::Decoding;
+use super::records::{Records, error_text};
 
 columns!(Instructions {
     tx_index: U32,
@@ -18,7 +19,13 @@ columns!(Instructions {
     error: Texts,
     compute_units: U64,
     first_of_program: Flags,
+    is_top_level: Flags,
+    account_count: U32,
+    transaction_fee: U64,
+    transaction_compute_units: U64,
+    transaction_error: Texts,
     decoding: Decoding,
+    records: Records,
 });
 
 impl Instructions {
@@ -26,7 +33,7 @@ impl Instructions {
         let transaction = subject.transaction;
         let outline = &transaction.outline;
         let success = outline.has_meta.then_some(outline.failure.is_none());
-        let mut programs = Vec::new();
+        let (mut programs, error) = (Vec::new(), error_text(subject));
         for (ordinal, instruction) in transaction.instructions.iter().enumerate() {
             self.tx_index.push(subject.index);
             self.ordinal.push(ordinal as u32);
@@ -48,11 +55,18 @@ impl Instructions {
             let is_first = !programs.contains(&program);
             programs.extend(is_first.then_some(program));
             self.first_of_program.push(is_first);
+            self.is_top_level.push(instruction.parent.is_none());
+            self.account_count.push(instruction.accounts.len() as u32);
+            self.transaction_fee.push(outline.fee);
+            self.transaction_compute_units.push(outline.compute_units.unwrap_or(0));
+            self.transaction_error.0.push_option(error.as_ref());
 
             let Subject { programs, book, json, .. } = subject;
             let decoded = programs[ordinal]
                 .and_then(|program| program.instruction(transaction, ordinal, book, json));
             self.decoding.push(programs[ordinal], decoded, json);
+            let name = programs[ordinal].map(|_| decoded.map_or("unknown", |it| it.name));
+            self.records.push(transaction, ordinal, name);
         }
     }
 }

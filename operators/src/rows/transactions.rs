@@ -1,7 +1,10 @@
 //! The `transactions` table.
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use slotflow_chain::transaction::{Budget, Lookup, Malformed, Side, Version, signature_of};
+use slotflow_chain::transaction::{
+    Budget, Lookup, Malformed, Outline, Side, Version, signature_of,
+};
 use slotflow_chain::{RawTransaction, Transaction, base58};
 
 use super::columns::{Bytes, Flags, Lists, Texts, U8, U32, U64, columns};
@@ -48,6 +51,7 @@ columns!(Transactions {
     return_data: Bytes,
     dropped_logs: Flags,
     frames: Bytes,
+    failure_log: Texts,
     malformed: Texts,
     raw: Bytes,
 });
@@ -121,6 +125,10 @@ impl Transactions {
         let meta = outline.filter(|outline| outline.has_meta);
         let failure = meta.and_then(|meta| meta.failure);
         self.success.push(meta.map(|_| failure.is_none()));
+        let has_log = |meta: &&Outline<'_>| failure.is_some() && !meta.logs_unrecorded;
+        self.failure_log.0.write_option(meta.filter(has_log), |meta, out| {
+            Itertools::intersperse(meta.log_lines(), b"\n").for_each(|part| out.extend(part));
+        });
         self.error.0.push_option(failure.map(|failure| failure.json()));
         self.fee.push(meta.map(|meta| meta.fee));
         self.compute_units.push(meta.and_then(|meta| meta.compute_units));

@@ -1,6 +1,7 @@
 //! Aggregate functions in ClickHouse's dialect.
 
 use arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr::{AggregateFunction, AggregateFunctionParams};
 
@@ -18,7 +19,14 @@ impl Translator {
         else {
             return None;
         };
-        let ([argument], []) = (&args[..], &order_by[..]) else { return None };
+        let (argument, percentile) = match (name, &args[..], &order_by[..]) {
+            ("percentile_cont", [argument, share], []) => match share.as_literal()? {
+                ScalarValue::Float64(Some(share @ 0.0..=1.0)) => (argument, format!("({share})")),
+                _ => return None,
+            },
+            (_, [argument], []) => (argument, String::new()),
+            _ => return None,
+        };
         let kind = self.kind(argument)?;
         let (function, can_be_null) = match (name, distinct, &kind) {
             ("count", false, _) => ("count", false),
@@ -28,6 +36,7 @@ impl Translator {
                 false,
                 DataType::Decimal128(..) | DataType::Decimal256(..) | DataType::Float64,
             ) => ("sum", true),
+            ("percentile_cont", false, DataType::Float64) => ("quantileExactInclusive", true),
             ("avg", false, DataType::Float64) => ("avg", true),
             ("min" | "bool_and", ..) => ("min", true),
             ("max" | "bool_or", ..) => ("max", true),
@@ -37,9 +46,12 @@ impl Translator {
         let or_null = if can_be_null && (!has_keys || filter.is_some()) { "OrNull" } else { "" };
         let value = self.key(argument)?;
         Some(match filter {
-            None => format!("{function}{or_null}({value})"),
+            None => format!("{function}{or_null}{percentile}({value})"),
             Some(filter) => {
-                format!("{function}{or_null}If({value}, ifNull({}, 0))", self.expr(filter)?)
+                format!(
+                    "{function}{or_null}If{percentile}({value}, ifNull({}, 0))",
+                    self.expr(filter)?
+                )
             }
         })
     }

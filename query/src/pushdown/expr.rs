@@ -103,7 +103,8 @@ impl Translator {
         result: &DataType,
     ) -> Option<String> {
         use Operator::{
-            And, Divide, Eq, Gt, GtEq, Lt, LtEq, Minus, Modulo, Multiply, NotEq, Or, Plus,
+            And, BitwiseAnd, Divide, Eq, Gt, GtEq, Lt, LtEq, Minus, Modulo, Multiply, NotEq, Or,
+            Plus,
         };
         let (a, b) = (self.key(left)?, self.key(right)?);
         let digits = |side: &Expr| match (side.as_literal(), self.kind(side)?) {
@@ -121,6 +122,7 @@ impl Translator {
             (Eq | NotEq | Lt | LtEq | Gt | GtEq | And | Or, _) => {
                 return Some(format!("({a} {op} {b})"));
             }
+            (BitwiseAnd, whole) if whole.is_integer() => "bitAnd",
             (Plus, DataType::Decimal128(_, 0)) => "plus",
             (Minus, DataType::Decimal128(_, 0)) => "minus",
             (Multiply, DataType::Decimal128(_, 0)) if digits(left)? + digits(right)? <= 38 => {
@@ -236,6 +238,9 @@ impl Translator {
                 "minute" => every(60, value),
                 "hour" => every(3600, value),
                 "day" => every(86_400, value),
+                "month" => {
+                    Some(format!("toDateTime64(toStartOfMonth({}), 3, 'UTC')", time(value)?))
+                }
                 _ => None,
             },
             ("date_bin", [stride, value]) => match stride.as_literal()? {
@@ -248,6 +253,9 @@ impl Translator {
                 }
                 _ => None,
             },
+            ("date_part", [part, value]) if text_of(part)?.eq_ignore_ascii_case("dow") => {
+                Some(format!("toInt32(toDayOfWeek({}) % 7)", time(value)?))
+            }
             ("date_part", [part, value]) => {
                 let function = match text_of(part)?.to_lowercase().as_str() {
                     "year" => "toYear",

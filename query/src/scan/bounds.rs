@@ -19,6 +19,8 @@ const MOST_KEYS: usize = 2000;
 /// The least and the greatest that a column can be.
 type Range = (i128, i128);
 const ANY: Range = (i128::MIN, i128::MAX);
+const SECOND: i128 = 1_000_000_000;
+const DAY: i128 = 86_400 * SECOND;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Bounds {
@@ -38,16 +40,15 @@ impl Bounds {
             |column: &str| filters.iter().map(|filter| range(filter, column)).fold(ANY, both);
         let (slots, nanoseconds) = (range("slot"), range("block_time"));
         let slot = |slot: i128| slot.clamp(0, Slot::MAX.into()) as Slot;
-        let second = |time: i128| {
-            time.div_euclid(1_000_000_000).clamp(i64::MIN.into(), i64::MAX.into()) as i64
-        };
+        let second =
+            |time: i128| time.div_euclid(SECOND).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
         let mut keys: Vec<_> = filters.iter().filter_map(|filter| keys(filter, table)).collect();
         keys.retain(|(_, keys)| keys.len() <= MOST_KEYS);
         keys.sort_by_key(|(column, _)| (*column != "signature", *column == "program_id"));
         Self {
             slots: slot(slots.0)..=slot(slots.1),
             has_first_slot: slots.0 > ANY.0,
-            times: second(nanoseconds.0.saturating_add(999_999_999))..=second(nanoseconds.1),
+            times: second(nanoseconds.0.saturating_add(SECOND - 1))..=second(nanoseconds.1),
             keys: keys.into_iter().map(|(_, keys)| keys).collect(),
         }
     }
@@ -57,7 +58,7 @@ impl Bounds {
         span.is_none_or(|(first, last)| first <= *self.times.end() && *self.times.start() <= last)
     }
 
-    pub(super) fn allows(&self, header: &BlockHeader) -> bool {
+    pub(crate) fn allows(&self, header: &BlockHeader) -> bool {
         self.slots.contains(&header.slot) && self.allows_times(header.time.zip(header.time))
     }
 }
@@ -72,35 +73,51 @@ fn either(a: Range, b: Range) -> Range {
 
 /// The optimizer has put columns on the left, and given literals their types.
 fn range(filter: &Expr, column: &str) -> Range {
-    let is_column = |expr: &Expr| {
-        let expr = match expr {
+    // The values of the column that make `subject` equal to `literal`.
+    let equal = |subject: &Expr, literal: &Expr| {
+        let value = literal.as_literal()?;
+        let (inner, range) = match (subject, value) {
+            (Expr::Cast(cast), ScalarValue::Date32(day)) => {
+                (&*cast.expr, span((*day)?.into(), DAY))
+            }
+            (Expr::ScalarFunction(call), ScalarValue::Int64(second))
+                if call.name() == "to_unixtime" =>
+            {
+                (call.args.first()?, span((*second)?, SECOND))
+            }
+            _ => (subject, number(value).map(|value| (value, value))?),
+        };
+        let inner = match inner {
             // A time is compared in the unit of the literal, and only seconds would lose anything.
             Expr::Cast(cast) if column == "block_time" && is_utc(cast.field.data_type()) => {
                 &cast.expr
             }
-            expr => expr,
+            inner => inner,
         };
-        expr.try_as_col().is_some_and(|own| own.name == column)
+        let is_plain = column == "block_time" || inner == subject;
+        inner.try_as_col().filter(|own| is_plain && own.name == column).map(|_| range)
     };
     match filter {
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
-            match (op, number(right).filter(|_| is_column(left))) {
-                (Operator::And, _) => both(range(left, column), range(right, column)),
-                (Operator::Or, _) => either(range(left, column), range(right, column)),
-                (Operator::Eq, Some(value)) => (value, value),
-                (Operator::Gt, Some(value)) => (value + 1, ANY.1),
-                (Operator::GtEq, Some(value)) => (value, ANY.1),
-                (Operator::Lt, Some(value)) => (ANY.0, value - 1),
-                (Operator::LtEq, Some(value)) => (ANY.0, value),
-                _ => ANY,
-            }
-        }
-        Expr::InList(InList { expr, list, negated: false }) if is_column(expr) => {
-            let each = list.iter().map(|item| number(item).map_or(ANY, |value| (value, value)));
-            each.reduce(either).unwrap_or(ANY)
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => match (op, equal(left, right)) {
+            (Operator::And, _) => both(range(left, column), range(right, column)),
+            (Operator::Or, _) => either(range(left, column), range(right, column)),
+            (Operator::Eq, Some(equal)) => equal,
+            (Operator::Gt, Some((_, most))) => (most + 1, ANY.1),
+            (Operator::GtEq, Some((least, _))) => (least, ANY.1),
+            (Operator::Lt, Some((least, _))) => (ANY.0, least - 1),
+            (Operator::LtEq, Some((_, most))) => (ANY.0, most),
+            _ => ANY,
+        },
+        Expr::InList(InList { expr, list, negated: false }) => {
+            list.iter().map(|item| equal(expr, item).unwrap_or(ANY)).reduce(either).unwrap_or(ANY)
         }
         _ => ANY,
     }
+}
+
+/// The nanoseconds of the day or the second with this number.
+fn span(number: i64, length: i128) -> Range {
+    (i128::from(number) * length, (i128::from(number) + 1) * length - 1)
 }
 
 pub(crate) fn is_utc(kind: &DataType) -> bool {
@@ -108,10 +125,10 @@ pub(crate) fn is_utc(kind: &DataType) -> bool {
 }
 
 /// A slot, or a time in nanoseconds.
-fn number(literal: &Expr) -> Option<i128> {
-    Some(match *literal.as_literal()? {
+fn number(value: &ScalarValue) -> Option<i128> {
+    Some(match *value {
         ScalarValue::UInt64(slot) => slot?.into(),
-        ScalarValue::TimestampSecond(time, _) => i128::from(time?) * 1_000_000_000,
+        ScalarValue::TimestampSecond(time, _) => i128::from(time?) * SECOND,
         ScalarValue::TimestampMillisecond(time, _) => i128::from(time?) * 1_000_000,
         ScalarValue::TimestampMicrosecond(time, _) => i128::from(time?) * 1000,
         ScalarValue::TimestampNanosecond(time, _) => time?.into(),

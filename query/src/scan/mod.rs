@@ -17,7 +17,7 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{DFSchema, DataFusionError, Result, plan_err};
+use datafusion::common::{Constraint, Constraints, DFSchema, DataFusionError, Result, plan_err};
 use datafusion::datasource::{DefaultTableSource, provider_as_source};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
@@ -43,13 +43,13 @@ pub(crate) struct Reading {
     pub(crate) bounds: Mutex<Vec<Bounds>>,
 }
 
-impl Reading {
-    /// The missing slots that the scans reached into, those before history's first too.
-    pub(crate) fn gaps(&self) -> Vec<(Slot, Slot)> {
-        let (Snapshot { extent, first_time, .. }, mut gaps) = (&*self.snapshot, SlotSet::default());
+impl Snapshot {
+    /// The missing slots that these reach into, those before history's first too.
+    pub(crate) fn gaps_within(&self, bounds: &[Bounds]) -> Vec<(Slot, Slot)> {
+        let (Self { extent, first_time, .. }, mut gaps) = (self, SlotSet::default());
         let (known, before) =
             (extent.gaps(), extent.first().and_then(|first| first.checked_sub(1)));
-        for Bounds { slots, has_first_slot, times, .. } in self.bounds.lock().iter() {
+        for Bounds { slots, has_first_slot, times, .. } in bounds {
             let (first, last) = slots.clone().into_inner();
             gaps.extend(known.iter().copied().filter(|gap| gap.0.max(first) <= gap.1.min(last)));
             // A query that names no start asks for all that there is.
@@ -76,6 +76,7 @@ pub(crate) struct TableAt {
     top: Option<Top>,
     /// It is joined by transaction to another table, which has these filters.
     joined: Option<(Table, Vec<Expr>)>,
+    key: Option<Constraints>,
 }
 
 /// One scan of a table.
@@ -93,7 +94,14 @@ pub(crate) struct Scan {
 impl TableAt {
     /// A table that can be planned with, and not yet read.
     pub(crate) fn unbound(table: Table) -> Self {
-        Self { table, reading: None, top: None, joined: None }
+        Self { table, reading: None, top: None, joined: None, key: None }
+    }
+
+    /// Tells DataFusion its key, so that a left join to it is dropped when no column of it is read.
+    pub(crate) fn with_key(self) -> Result<Self> {
+        let columns = self.table.key().iter().map(|name| self.table.schema().index_of(name));
+        let key = Constraint::PrimaryKey(columns.collect::<Result<_, _>>()?);
+        Ok(Self { key: Some(Constraints::new_unverified(vec![key])), ..self })
     }
 
     pub(crate) fn bound_to(&self, reading: &Arc<Reading>) -> Self {
@@ -110,7 +118,7 @@ impl TableAt {
     }
 
     pub(crate) fn begin(&self, projection: Option<&[usize]>, filters: &[Expr]) -> Result<Scan> {
-        let Self { table, reading: Some(reading), top, joined } = self.clone() else {
+        let Self { table, reading: Some(reading), top, joined, .. } = self.clone() else {
             return plan_err!("a table cannot be read in this part of a query");
         };
         if !reading.snapshot.keep.has(table) {
@@ -137,6 +145,10 @@ impl TableAt {
 impl TableProvider for TableAt {
     fn schema(&self) -> SchemaRef {
         types::schema(self.table)
+    }
+
+    fn constraints(&self) -> Option<&Constraints> {
+        self.key.as_ref()
     }
 
     fn table_type(&self) -> TableType {

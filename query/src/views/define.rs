@@ -54,6 +54,8 @@ macro_rules! built_in {
 pub fn built_in(keep: &Keep) -> BTreeMap<String, String> {
     let all = built_in! {
         "program_activity": Instructions,
+        "records_by_day": Instructions,
+        "records_by_hour": Instructions,
         "fees_by_minute": Transactions,
         "latest_balances": Balances,
         "latest_token_balances": TokenBalances,

@@ -35,7 +35,7 @@ pub struct Groups {
 }
 
 /// The least bytes that are above all which begin with `prefix`.
-pub(super) fn after(mut prefix: Vec<u8>) -> Vec<u8> {
+pub(crate) fn after(mut prefix: Vec<u8>) -> Vec<u8> {
     while prefix.pop_if(|last| *last == u8::MAX).is_some() {}
     prefix.last_mut().into_iter().for_each(|last| *last += 1);
     prefix

@@ -41,9 +41,11 @@ pub use self::cutoff::Cutoff;
 pub use self::define::{Defined, DefinitionError, built_in, define};
 pub use self::feed::{Changes, Delta, Feed};
 pub(crate) use self::folding::Folds;
+pub(crate) use self::groups::after;
 pub use self::groups::{Change, Groups, Layer, keys_of};
 pub use self::page::ViewRead;
 pub(crate) use self::provider::{Listing, ViewTable};
+pub(crate) use self::read::ViewAt;
 pub use self::steps::Failures;
 
 /// Each view by its name.
@@ -153,6 +155,8 @@ pub struct Published {
     pub feed: Arc<Feed>,
     /// How many of the feed's deltas it reflects.
     pub deltas: u64,
+    /// History is changing under it, and it will then fill again.
+    pub is_doubted: bool,
 }
 
 impl std::fmt::Debug for Published {
@@ -164,8 +168,8 @@ impl std::fmt::Debug for Published {
 impl Published {
     /// One that has nothing to read.
     pub fn empty(view: Arc<View>, status: Status, feed: Arc<Feed>) -> Self {
-        let (finalized, recent) = Default::default();
-        Self { view, status, groups: None, finalized, recent, memory: 0, feed, deltas: 0 }
+        let (finalized, recent, memory, deltas, is_doubted) = Default::default();
+        Self { view, status, groups: None, finalized, recent, memory, feed, deltas, is_doubted }
     }
 
     /// Its totals with so many of the recent blocks.

@@ -26,7 +26,7 @@ const FEW_BYTES: usize = 4096;
 #[derive(Clone)]
 pub(crate) struct ViewAt {
     pub(crate) view: Arc<View>,
-    groups: Groups,
+    pub(crate) groups: Groups,
 }
 
 /// Some rows, without their copies.

@@ -55,7 +55,7 @@ pub struct Reader {
     /// Holds for the rows of this commit.
     pub(super) condition: String,
     /// What the rows of a decoded table must meet too, from `AND` on.
-    pub(super) decoded: String,
+    pub(crate) decoded: String,
     /// While this is held, retention leaves those rows on disk.
     pub(super) _pin: Arc<()>,
 }
@@ -82,6 +82,11 @@ impl Reader {
         let structure = columns.fields().iter().map(declare).join(", ").replace('\'', "\\'");
         let data = BASE64_STANDARD.encode(arrow_stream(columns, rows.iter().cloned().map(Ok))?);
         Ok(format!("format(ArrowStream, '{structure}', base64Decode('{data}'))"))
+    }
+
+    /// Whether the server answers.
+    pub async fn is_up(&self) -> bool {
+        self.client.query("SELECT 1").execute().await.is_ok()
     }
 
     /// Runs a query whose first columns are `columns`. Dropping the stream cancels it.

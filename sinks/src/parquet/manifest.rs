@@ -48,6 +48,8 @@ pub struct Manifest {
     /// Tells this store and its copies from others.
     pub(super) id: u32,
     pub(super) commits: u64,
+    /// How often a segment has been decoded again.
+    pub(crate) rewrites: u64,
     /// No file has this number or a higher one.
     pub(super) next_number: u64,
     pub(super) coverage: Coverage,

@@ -103,6 +103,7 @@ impl ParquetStore {
         self.publish(|manifest| {
             manifest.segments.retain(|segment| !Arc::ptr_eq(segment, &old));
             manifest.segments.push(old.with_files(files));
+            manifest.rewrites += 1;
         })?;
         *from = None;
         if left.is_empty() {

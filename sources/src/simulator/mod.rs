@@ -34,6 +34,8 @@ pub struct Settings {
     pub first_slot: Slot,
     /// Its time, in Unix seconds.
     pub first_time: i64,
+    /// By how many milliseconds each slot moves the time on.
+    pub slot_millis: u64,
     /// The average number of transactions in a block.
     pub transactions: usize,
     /// The chance that a block has a sibling, which dies.
@@ -50,6 +52,7 @@ impl Default for Settings {
             seed: 1,
             first_slot: 500_000_000,
             first_time: 1_798_761_600,
+            slot_millis: 1000 / SLOTS_PER_SECOND,
             transactions: 400,
             fork_chance: 0.05,
             finality: 2,
@@ -149,7 +152,8 @@ impl Simulator {
             reward_type: proto::RewardType::Fee.into(),
             ..Default::default()
         };
-        let elapsed = slot.saturating_sub(self.settings.first_slot) / SLOTS_PER_SECOND;
+        let elapsed =
+            slot.saturating_sub(self.settings.first_slot) * self.settings.slot_millis / 1000;
         self.banks += 1;
         let meta = proto::SubscribeUpdateBlockMeta {
             slot,

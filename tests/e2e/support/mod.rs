@@ -3,6 +3,7 @@
 pub mod get_block;
 mod node;
 pub mod queries;
+pub mod records;
 pub mod reference;
 pub mod script;
 mod server;
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 use flate2::write::GzEncoder;
 pub use node::{Node, Spoiled};
 pub use server::{Folder, Server};
-pub use services::{Backend, ClickHouse, Geyser, OwnClickHouse};
+pub use services::{Backend, ClickHouse, Geyser, OwnClickHouse, Redis};
 use slotflow_sources::simulator::{Settings, SimulatedBlock, Simulator};
 pub use stores::{Writer, assert_rebuilt, assert_rebuilt_blocks, read_blocks, read_capture};
 pub use subscriber::Subscriber;

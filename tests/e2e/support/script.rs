@@ -16,7 +16,7 @@ use yellowstone_grpc_proto::prelude as proto;
 use super::base58;
 
 const FEE: u64 = 5000;
-const KNOWN: [(&str, &str); 17] = [
+const KNOWN: [(&str, &str); 18] = [
     ("system", "11111111111111111111111111111111"),
     ("token", "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA"),
     ("token22", "TokenzQdBNbLqP5VEhdkAS6EPFLC1PHnBqCXEpPxuEb"),
@@ -25,6 +25,7 @@ const KNOWN: [(&str, &str); 17] = [
     ("tables", "AddressLookupTab1e1111111111111111111111111"),
     ("pump", "6EF8rrecthR5Dkzon8Nwu78hRvfCKubJ14M5uBEwF6P"),
     ("pumpswap", "pAMMBay6oceH9fJKBRHGP5D4bD4sWpmSwMn52FMfXEA"),
+    ("jupiter", "JUP6LkbZbjS1jKKwapdHNy74zcZ3tLUZoi5QNyVTaV4"),
     ("orca", "whirLbMiicVdio4qvUfM5KAg6Ct8VwpYzGff3uctyCc"),
     ("clmm", "CAMMCzo5YL8w4VFF8KVHrK22GGUsp5VTaW7grrKgrWqK"),
     ("raydium", "675kPX9MHTjS2zt1qfr1NYHuzeLXfQM9H24wFSUt1Mp8"),
@@ -88,6 +89,7 @@ pub struct Script {
     tokens: [Vec<proto::TokenBalance>; 2],
     lines_kept: Option<usize>,
     has_failed: bool,
+    has_raised: bool,
 }
 
 impl Script {
@@ -136,6 +138,17 @@ impl Script {
             .1
             .push(format!("Program data: {}", BASE64_STANDARD.encode(event)));
         self
+    }
+
+    /// The latest call logs a line.
+    pub fn says(mut self, line: &str) -> Self {
+        self.calls.last_mut().unwrap().1.push(format!("Program log: {line}"));
+        self
+    }
+
+    /// The latest call fails with code 1, and so do its callers.
+    pub fn raises(self) -> Self {
+        Self { has_failed: true, has_raised: true, ..self }
     }
 
     /// A program calls itself with an event.
@@ -193,7 +206,8 @@ impl Script {
             lines.extend(own.iter().cloned());
             open.push(format!("Program {program} success"));
         }
-        lines.extend(open.into_iter().rev());
+        let ending = if self.has_raised { "failed: custom program error: 0x1" } else { "success" };
+        lines.extend(open.into_iter().rev().map(|line| line.replace("success", ending)));
         if let Some(kept) = self.lines_kept {
             lines.splice(kept.., ["Log truncated".into()]);
         }
@@ -218,7 +232,9 @@ impl Script {
             (0..self.names.len()).map(|at| self.lamports.get(&at).copied().unwrap_or_default());
         let (pre_balances, post_balances) = lamports.unzip();
         let [pre_token_balances, post_token_balances] = self.tokens.clone();
-        let failure = slotflow_chain::transaction::Failure::encode(&"AccountInUse".into());
+        let raised = serde_json::json!({"InstructionError": [instructions.len().saturating_sub(1), {"Custom": 1}]});
+        let failure = if self.has_raised { raised } else { "AccountInUse".into() };
+        let failure = slotflow_chain::transaction::Failure::encode(&failure);
         let meta = proto::TransactionStatusMeta {
             err: self.has_failed.then_some(proto::TransactionError { err: failure }),
             fee: FEE,

@@ -30,14 +30,25 @@ impl Folder {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_slotflow"));
-        command.args(arguments).current_dir(&self.0).env_remove("RUST_LOG").kill_on_drop(true);
+        command.args(arguments).current_dir(&self.0).kill_on_drop(true);
+        for name in ["RUST_LOG", "NODE_ENV", "CLICKHOUSE_URL", "REDIS_HOST"] {
+            command.env_remove(name);
+        }
+        command.env("ENABLE_RATE_LIMIT", "false");
         command
     }
 
     /// `slotflow run` with this config, on a free port.
     pub async fn run(&self, config: &str) -> Server {
+        self.run_with(config, &[]).await
+    }
+
+    /// The same, with some environment variables.
+    pub async fn run_with(&self, config: &str, variables: &[(&str, &str)]) -> Server {
         self.write("config.yaml", format!("port: 0\n{config}"));
-        Server::start(self.command(&["run", "config.yaml"])).await
+        let mut command = self.command(&["run", "config.yaml"]);
+        command.envs(variables.iter().copied());
+        Server::start(command).await
     }
 
     /// What a command that must succeed prints.
@@ -103,11 +114,15 @@ impl Server {
     }
 
     pub fn post(&self, path: &str, body: impl Into<reqwest::Body>) -> reqwest::RequestBuilder {
-        self.client.post(format!("http://{}{path}", self.address)).body(body)
+        self.request(reqwest::Method::POST, path).body(body)
     }
 
     pub async fn fetch(&self, path: &str) -> reqwest::Response {
-        self.client.get(format!("http://{}{path}", self.address)).send().await.unwrap()
+        self.request(reqwest::Method::GET, path).send().await.unwrap()
+    }
+
+    pub fn request(&self, method: reqwest::Method, path: &str) -> reqwest::RequestBuilder {
+        self.client.request(method, format!("http://{}{path}", self.address))
     }
 
     pub async fn get(&self, path: &str) -> Value {

@@ -1,4 +1,4 @@
-//! The server's peers: a Geyser endpoint and ClickHouse.
+//! The server's peers: a Geyser endpoint, ClickHouse and Redis.
 
 use std::ops::Deref;
 use std::process::Stdio;
@@ -111,6 +111,39 @@ impl ClickHouse {
     }
 }
 
+/// Below the ports that the system hands out, so that it is not taken while its server is down.
+fn lasting_port() -> u16 {
+    let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    std::iter::repeat_with(|| rand::random_range(20_000..32_000)).find(is_free).unwrap()
+}
+
+/// A Redis that one test has to itself. Its password is `p@ss`.
+pub struct Redis {
+    pub port: u16,
+    pub process: Child,
+}
+
+impl Redis {
+    pub async fn start() -> Self {
+        Self::on(lasting_port()).await
+    }
+
+    pub async fn on(port: u16) -> Self {
+        let mut command = Command::new("redis-server");
+        command.args(["--bind", "127.0.0.1", "--save", "", "--requirepass", "p@ss", "--port"]);
+        let process =
+            command.arg(port.to_string()).stdout(Stdio::null()).kill_on_drop(true).spawn();
+        let process = process.expect("this test needs redis-server");
+        eventually("Redis to start", async || TcpStream::connect(("127.0.0.1", port)).await.ok())
+            .await;
+        Self { port, process }
+    }
+
+    pub fn config(&self) -> String {
+        format!("redis: redis://:p%40ss@127.0.0.1:{}\n", self.port)
+    }
+}
+
 /// A ClickHouse server that one test has to itself, and may kill.
 pub struct OwnClickHouse {
     pub database: ClickHouse,
@@ -121,11 +154,7 @@ pub struct OwnClickHouse {
 
 impl OwnClickHouse {
     pub async fn start() -> Self {
-        // Below the ports that the system hands out, so that none is taken while it is down.
-        let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
-        let ports = [(); 2].map(|()| {
-            std::iter::repeat_with(|| rand::random_range(20_000..32_000)).find(is_free).unwrap()
-        });
+        let ports = [(); 2].map(|()| lasting_port());
         let (folder, url) = (Folder::new(), format!("http://127.0.0.1:{}", ports[0]));
         let backups = format!(
             "<backups><allowed_path>{}</allowed_path></backups>",

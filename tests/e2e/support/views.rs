@@ -80,12 +80,9 @@ pub fn generated(seed: u64, count: usize) -> Vec<(String, String)> {
 impl Server {
     /// Puts a view, or without SQL deletes it. Gives the status and the reply.
     pub async fn set_view(&self, name: &str, sql: Option<&str>) -> (u16, Value) {
-        let request = self.post(&format!("/views/{name}"), sql.unwrap_or("").to_owned());
-        let (client, request) = request.bearer_auth("secret").build_split();
-        let mut request = request.unwrap();
-        *request.method_mut() =
-            if sql.is_some() { reqwest::Method::PUT } else { reqwest::Method::DELETE };
-        let response = client.execute(request).await.unwrap();
+        let method = if sql.is_some() { reqwest::Method::PUT } else { reqwest::Method::DELETE };
+        let request = self.request(method, &format!("/views/{name}")).bearer_auth("secret");
+        let response = request.body(sql.unwrap_or("").to_owned()).send().await.unwrap();
         (response.status().as_u16(), response.json().await.unwrap())
     }
 

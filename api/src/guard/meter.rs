@@ -1,0 +1,173 @@
+//! What one request costs its client. It spends a minute's budget divided by its tier's limit.
+//!
+//! Every request pays for the cheapest tier first, and the rest when its score is known. Where
+//! nothing prices it, its score follows from how long it ran.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use chrono::{DateTime, SecondsFormat};
+use http::HeaderName;
+use parking_lot::Mutex;
+use serde_json::json;
+use warp::reply::Response;
+
+use super::budgets::{Balance, WHOLE};
+use super::{Client, Guard, too_many_requests};
+
+/// The score that each tier is below, and its name. The last takes all else that is allowed.
+const TIERS: [(f64, &str); 5] = [
+    (50.0, "cost50"),
+    (100.0, "cost100"),
+    (200.0, "cost200"),
+    (500.0, "cost500"),
+    (f64::MAX, "cost1000"),
+];
+const SCORE_OF_A_SECOND: f64 = 100.0;
+const MOST_AT_ONCE: usize = 64;
+const LONGEST_LOGGED: usize = 2000;
+
+/// How much may be asked.
+#[derive(Debug, Clone)]
+pub struct Limits {
+    /// The requests that a client may make in a minute at each tier, unless there is no limit.
+    pub per_minute: Option<[u32; TIERS.len()]>,
+    /// The highest score of a request.
+    pub complexity: f64,
+    /// How deep a GraphQL query may go.
+    pub depth: usize,
+    /// The bytes that the process may have.
+    pub memory: u64,
+    /// Past this much of them, queries are refused.
+    pub memory_percent: f64,
+}
+
+pub(crate) struct Meter {
+    guard: Arc<Guard>,
+    client: Client,
+    bill: Mutex<Bill>,
+}
+
+#[derive(Default)]
+struct Bill {
+    score: Option<f64>,
+    paid: u64,
+    /// As it was last seen, or when it fell short.
+    balance: Option<Balance>,
+    query: String,
+}
+
+/// To two decimals.
+pub(crate) fn rounded(score: f64) -> f64 {
+    (score * 100.0).round() / 100.0
+}
+
+fn tier(score: f64) -> usize {
+    TIERS.iter().position(|(end, _)| score < *end).unwrap_or(TIERS.len() - 1)
+}
+
+pub(crate) fn tier_name(score: f64, limits: &Limits) -> &'static str {
+    if score > limits.complexity { "too_complex" } else { TIERS[tier(score)].1 }
+}
+
+impl Meter {
+    pub(super) fn new(guard: Arc<Guard>, client: Client) -> Self {
+        Self { guard, client, bill: Mutex::default() }
+    }
+
+    pub(crate) fn score(&self) -> f64 {
+        rounded(self.bill.lock().score.unwrap_or(0.0))
+    }
+
+    /// Adds to its score, and returns the sum.
+    pub(crate) fn add(&self, score: f64) -> f64 {
+        let mut bill = self.bill.lock();
+        let sum = bill.score.get_or_insert_default();
+        *sum += score;
+        *sum
+    }
+
+    /// Says what it asks, for the log of slow queries.
+    pub(crate) fn describe(&self, query: &str) {
+        self.bill.lock().query = query[..query.floor_char_boundary(LONGEST_LOGGED)].into();
+    }
+
+    pub(super) fn query(&self) -> String {
+        self.bill.lock().query.clone()
+    }
+
+    fn limit(&self) -> Option<u64> {
+        let limits = self.guard.services.limits.per_minute.filter(|_| !self.client.is_admin)?;
+        Some(limits[tier(self.score())].into())
+    }
+
+    /// Pays what its score so far comes to. Returns whether it may go on.
+    pub(crate) async fn pay(&self, is_debt: bool) -> bool {
+        let Some(price) = self.limit().map(price_at) else { return true };
+        let due = {
+            let mut bill = self.bill.lock();
+            let due = price.saturating_sub(bill.paid);
+            bill.paid += due;
+            due
+        };
+        if due > 0 {
+            let balance = self.guard.budgets.spend(self.client, due, is_debt).await;
+            let mut bill = self.bill.lock();
+            bill.balance =
+                bill.balance.take().filter(|before| !before.is_granted).or(Some(balance));
+        }
+        self.bill.lock().balance.as_ref().is_none_or(|balance| balance.is_granted)
+    }
+
+    /// The reply of `work` with the limit's headers, or a refusal.
+    pub(super) async fn around(&self, work: impl Future<Output = Response>) -> Response {
+        if self.limit().is_none() {
+            return work.await;
+        }
+        // The list of accounts holds it too.
+        let (account, start) = (self.guard.budgets.account(self.client), Instant::now());
+        if Arc::strong_count(&account) > MOST_AT_ONCE + 1 {
+            let why = format!("this client already has {MOST_AT_ONCE} queries running");
+            return too_many_requests(&why, json!({"code": "RATE_LIMIT_EXCEEDED"}), 1);
+        }
+        let mut response = Response::default();
+        if self.pay(false).await {
+            response = work.await;
+            if self.bill.lock().score.is_none() {
+                self.add(start.elapsed().as_secs_f64() * SCORE_OF_A_SECOND);
+                self.pay(true).await;
+            }
+        }
+        let (score, limit) = (self.score(), self.limit().unwrap_or(0));
+        let (price, balance) =
+            (price_at(limit), self.bill.lock().balance.take().unwrap_or_default());
+        let (left, reset) = (WHOLE.saturating_sub(balance.used()) / price, balance.room_at(price));
+        if !balance.is_granted {
+            let (tier, seconds) = (TIERS[tier(score)].1, reset - balance.now);
+            metrics::counter!("rate_limit_hits_total", "tier" => tier).increment(1);
+            let why = format!(
+                "the limit is {limit} such requests a minute: try again in {seconds} seconds"
+            );
+            let details = json!({
+                "code": "RATE_LIMIT_EXCEEDED", "complexity": score, "limit": limit,
+                "used": limit.saturating_sub(left), "tier": tier,
+            });
+            response = too_many_requests(&why, details, seconds);
+        }
+        let reset = DateTime::from_timestamp_secs(reset as i64).unwrap_or_default();
+        let reset = reset.to_rfc3339_opts(SecondsFormat::Millis, true);
+        response.headers_mut().extend([
+            (HeaderName::from_static("x-ratelimit-limit"), limit.into()),
+            (HeaderName::from_static("x-ratelimit-remaining"), left.into()),
+            (
+                HeaderName::from_static("x-ratelimit-reset"),
+                reset.try_into().expect("it is printable"),
+            ),
+        ]);
+        response
+    }
+}
+
+fn price_at(limit: u64) -> u64 {
+    WHOLE.checked_div(limit).unwrap_or(WHOLE + 1)
+}

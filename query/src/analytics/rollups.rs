@@ -1,0 +1,184 @@
+//! Answers from rollups, and says what they know of a question that they cannot answer.
+//!
+//! A range is no key of a rollup. But a cell has its least and greatest slot, fee and compute units,
+//! so it can be wholly inside a range or wholly outside. One that is neither spoils the answer.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use slotflow_operators::groups::{Histogram, Sketch};
+
+use super::cells::{Cell, Cells};
+use super::question::PERCENTS;
+use super::{Dimension, Filters, Group, Grouping, Key, MOST_GROUPS, Measure, Metric, Span, sql};
+use crate::{QueryError, Snapshot};
+
+const BY_DAY: &str = include_str!("../../../configs/views/records_by_day.sql").trim_ascii();
+const BY_HOUR: &str = include_str!("../../../configs/views/records_by_hour.sql").trim_ascii();
+const OF_TRANSACTIONS: [Measure; 2] = [Measure::Fee, Measure::ComputeUnits];
+/// A group adds up its sketches when it has this many.
+const MOST_SKETCHES: usize = 64;
+
+pub(super) struct Rolled {
+    pub(super) view: String,
+    pub(super) groups: Vec<Group>,
+    pub(super) cells: u64,
+}
+
+/// What the records that may meet some filters are.
+pub(super) struct Survey {
+    pub(super) programs: Vec<[String; 2]>,
+    /// These two are left out of a quick survey.
+    pub(super) types: Option<BTreeSet<String>>,
+    pub(super) records: u64,
+}
+
+/// A group that is being added up.
+#[derive(Default)]
+struct Sum {
+    group: Group,
+    sketches: [Vec<Sketch>; 2],
+}
+
+/// The SQL of a rollup that has only the records which meet the filters that are no keys.
+pub(super) fn tailored(filters: &Filters, grouping: &Grouping) -> Option<String> {
+    let period = if grouping.needs_hours() { "'hour'" } else { "'day'" };
+    let rows = format!("FROM {}", sql::narrowed(filters, ""));
+    (filters.signatures.is_empty() && filters.slots.is_none())
+        .then(|| BY_DAY.replace("'day'", period).replace(&format!("FROM {}", sql::RECORDS), &rows))
+}
+
+pub(super) async fn answer(
+    snapshot: &Snapshot,
+    filters: &Filters,
+    grouping: &Grouping,
+) -> Result<Option<Rolled>, QueryError> {
+    let Filters { signatures, accounts, error_pattern, log_pattern, .. } = filters;
+    let is_plain = signatures.is_empty()
+        && accounts.is_none()
+        && error_pattern.as_ref().or(log_pattern.as_ref()).is_none();
+    let needs_types = grouping.has(Dimension::InstructionType) || !filters.types.is_empty();
+    let tailored = tailored(filters, grouping).filter(|sql| sql != BY_DAY);
+    let by_day = Some(BY_DAY).filter(|_| is_plain && !grouping.needs_hours());
+    let by_hour = Some(BY_HOUR).filter(|_| is_plain && !needs_types);
+    for sql in [by_day, by_hour, tailored.as_deref()].into_iter().flatten() {
+        if let Some(cells) = Cells::of(snapshot, sql)
+            && let Some(rolled) = add_up(&cells, filters, grouping).await?
+        {
+            return Ok(Some(rolled));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether all of a cell's records are within the filters' ranges, unless only some may be.
+fn is_within(cell: &Cell<'_>, filters: &Filters) -> Option<bool> {
+    let both = [filters.slots, filters.fees, filters.compute_units].into_iter().zip(cell.spans);
+    let mut both = both.filter_map(|(wanted, own): (_, Span)| Some((wanted?, own)));
+    if both.clone().any(|(wanted, own)| wanted.0.max(own.0) > wanted.1.min(own.1)) {
+        return Some(false);
+    }
+    both.all(|(wanted, own)| wanted.0 <= own.0 && own.1 <= wanted.1).then_some(true)
+}
+
+async fn add_up(
+    cells: &Cells,
+    filters: &Filters,
+    grouping: &Grouping,
+) -> Result<Option<Rolled>, QueryError> {
+    let programs = cells.programs(filters)?;
+    let first_bit = grouping.first_bit(filters, Some(&programs.names));
+    if first_bit.is_none() && grouping.counts_transactions() {
+        return Ok(None);
+    }
+    let has_percentiles = OF_TRANSACTIONS.map(|measure| {
+        PERCENTS.iter().any(|&it| grouping.metrics.contains(&Metric::Percentile(it, measure)))
+    });
+    let is_of_one_type = filters.types.len() == 1 && !grouping.has(Dimension::InstructionType);
+    let (mut sums, mut histogram) = (HashMap::<Vec<Key>, Sum>::default(), Histogram::default());
+    sums.extend(grouping.by.is_empty().then(Default::default));
+    let (mut is_right, mut spelling) = (true, None::<String>);
+    let take = |mut cell: Cell<'_>| {
+        // Two types that differ only in case would each count a transaction.
+        if let Some(kind) = cell.texts[2].filter(|_| is_of_one_type) {
+            is_right &= spelling.get_or_insert_with(|| kind.into()) == kind;
+        }
+        let is_within = is_within(&cell, filters);
+        is_right &= is_within.is_some();
+        if is_within == Some(true) {
+            let keys = grouping.by.iter().map(|by| by.key(cell.texts, cell.time)).collect();
+            let Sum { group, sketches } = sums.entry(keys).or_default();
+            let is_first = first_bit.is_some_and(|bit| cell.firsts & bit > 0);
+            group.add(&cell, is_first);
+            for measure in OF_TRANSACTIONS.into_iter().filter(|&it| has_percentiles[it as usize]) {
+                let own = &mut sketches[measure as usize];
+                own.extend(cell.take_sketch(measure).filter(|_| is_first));
+                if own.len() == MOST_SKETCHES {
+                    *own = vec![histogram.sum(own.drain(..))];
+                }
+            }
+        }
+        is_right && sums.len() <= MOST_GROUPS
+    };
+    let read = cells.scan((filters, &programs), grouping.with_error, take).await?;
+    let finish = |(keys, Sum { mut group, sketches }): (Vec<Key>, Sum)| {
+        for (spread, own) in group.spreads.iter_mut().zip(sketches).filter(|it| !it.1.is_empty()) {
+            let (all, ends) = (histogram.sum(own.into_iter()), spread.least.zip(spread.most));
+            spread.percentiles = PERCENTS.map(|percent| {
+                let (near, (least, most)) = all.percentile(f64::from(percent) / 100.0).zip(ends)?;
+                Some(near.clamp(least as f64, most as f64))
+            });
+        }
+        Group { keys, ..group }
+    };
+    let view = cells.0.view.name.clone();
+    Ok(is_right.then(|| Rolled {
+        view,
+        groups: sums.into_iter().map(finish).collect(),
+        cells: read,
+    }))
+}
+
+impl Group {
+    /// `is_first` says that each of the cell's records stands for a transaction.
+    fn add(&mut self, cell: &Cell<'_>, is_first: bool) {
+        self.records += cell.records();
+        self.transactions += u64::from(is_first) * cell.records();
+        self.spreads[Measure::AccountsCount as usize].sum += cell.sum(Measure::AccountsCount);
+        for measure in OF_TRANSACTIONS {
+            let (spread, (least, most)) =
+                (&mut self.spreads[measure as usize], cell.spans[1 + measure as usize]);
+            spread.sum += u128::from(is_first) * cell.sum(measure);
+            spread.least = Some(spread.least.map_or(least, |own| own.min(least)));
+            spread.most = spread.most.max(Some(most));
+        }
+        if cell.error.is_some_and(|error| self.error.as_deref().is_none_or(|own| error < own)) {
+            self.error = cell.error.map(Into::into);
+        }
+    }
+}
+
+/// A quick one costs the same however long history is.
+pub(super) async fn survey(
+    snapshot: &Snapshot,
+    filters: &Filters,
+    is_quick: bool,
+) -> Result<Option<Survey>, QueryError> {
+    let Some(cells) = Cells::of(snapshot, BY_DAY) else { return Ok(None) };
+    let programs = cells.programs(filters)?;
+    let (mut types, mut records) = (BTreeSet::new(), 0.0);
+    let take = |cell: Cell<'_>| {
+        if is_within(&cell, filters) != Some(false) {
+            let (own, wanted) = (cell.spans[0], filters.slots.unwrap_or(cell.spans[0]));
+            let share = (wanted.1.min(own.1) - wanted.0.max(own.0)) as f64 + 1.0;
+            records += cell.records() as f64 * share / ((own.1 - own.0) as f64 + 1.0);
+            types.extend(cell.texts[2].map(str::to_owned));
+        }
+        true
+    };
+    if !is_quick {
+        cells.scan((filters, &programs), false, take).await?;
+    }
+    let (types, records) = ((!is_quick).then_some(types), records.ceil() as u64);
+    Ok(Some(Survey { programs: programs.names, types, records }))
+}
