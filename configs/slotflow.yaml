@@ -54,5 +54,9 @@ store:                    # `store: none` only relays
 #   fees: SELECT fee_payer, sum(fee) AS total FROM transactions GROUP BY fee_payer
 # view_memory: 512MB      # for each view's windows and joins
 
-# rate_limit: true        # at most 64 queries at once from one address
-# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts that limit and allows changes
+# api_keys: ["${API_KEY}"]  # close all but /health to everyone else
+# admin_key: ${ADMIN_KEY} # sent as `Authorization: Bearer`, it lifts the limits and allows changes
+# rate_limit: true        # 200 cheap queries a minute for each client, and fewer costly ones
+# trusted_proxies: [10.0.0.0/8]  # whose X-Forwarded-For is believed
+# cache: true             # of the analytics API's answers
+# redis: redis://127.0.0.1  # replicas share the cache and the rate limits there
