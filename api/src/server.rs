@@ -61,16 +61,14 @@ pub async fn serve(listener: TcpListener, services: Services, stop: Cancellation
             let services = guard.services.clone();
             let handle = async move |mut request| match websocket::accept(&mut request) {
                 Some((response, upgrade)) => {
-                    sockets.spawn(websocket::run(upgrade, services, stop));
+                    sockets.spawn(counted(websocket::run(upgrade, services, stop)));
                     response
                 }
                 None => routes.oneshot(request).await.unwrap_or_else(|never| match never {}),
             };
             guard.pass(request, peer.ip(), handle).map(Ok::<_, Infallible>)
         });
-        tokio::spawn(async move {
-            let connections = metrics::gauge!("active_connections");
-            connections.increment(1);
+        tokio::spawn(counted(async move {
             let mut builder = Builder::new(TokioExecutor::new());
             builder.http1().timer(TokioTimer::new());
             if let Err(error) =
@@ -78,9 +76,15 @@ pub async fn serve(listener: TcpListener, services: Services, stop: Cancellation
             {
                 tracing::debug!(%peer, "connection failed: {error}");
             }
-            connections.decrement(1);
-        });
+        }));
     }
     sockets.close();
     _ = tokio::time::timeout(FAREWELL, sockets.wait()).await;
+}
+
+async fn counted(connection: impl Future<Output = ()>) {
+    let connections = metrics::gauge!("active_connections");
+    connections.increment(1);
+    connection.await;
+    connections.decrement(1);
 }

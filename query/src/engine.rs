@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
@@ -30,6 +30,8 @@ pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(30);
 pub(crate) const MEMORY_LIMIT: usize = 2 << 30;
 pub(crate) const RESULT_ROWS: usize = 100_000;
 pub(crate) const RESULT_BYTES: usize = 256 << 20;
+/// The metric has this name whatever the store.
+pub(crate) const QUERY_SECONDS: &str = "clickhouse_query_duration_seconds";
 
 /// Work on the engine's threads, which starts when this is awaited and stops when it is dropped.
 /// It is boxed so that DataFusion's futures are not compiled again in each crate that awaits one.
@@ -176,7 +178,9 @@ impl Engine {
         let (slot, first) = (snapshot.extent.last(), snapshot.extent.first());
         let budget = Some(Budget { time: TIME_LIMIT, memory: MEMORY_LIMIT });
         let reading = Arc::new(Reading { snapshot, budget, bounds: bounds.into() });
+        let start = Instant::now();
         let (schema, batches) = collect(&self.planner, plan, &reading).await?;
+        metrics::histogram!(QUERY_SECONDS, "query_type" => "select").record(start.elapsed());
         let gaps = reading.snapshot.gaps_within(&reading.bounds.lock());
         Ok(Answer { slot, first, gaps, schema, batches, cursor: None })
     }

@@ -39,9 +39,13 @@ impl Address {
     }
 }
 
-/// One that is full or read-only answers a `PING`, and is of no use.
+/// One that is full, is read-only or allows no scripts answers a `PING`, and is of no use.
 fn probe() -> Cmd {
-    cmd("SETEX").arg("slotflow:probe").arg(1).arg(1).clone()
+    cmd("EVAL")
+        .arg("return redis.call('SETEX', KEYS[1], 1, 1)")
+        .arg(1)
+        .arg("slotflow:probe")
+        .clone()
 }
 
 impl Redis {

@@ -102,10 +102,10 @@ impl Contents {
         }
     }
 
-    /// Text that changes whenever stored blocks are decoded again.
+    /// Text that differs where the same stored blocks may have been decoded differently.
     pub fn decoding(&self) -> String {
         match self {
-            Self::Parquet(manifest) => manifest.rewrites.to_string(),
+            Self::Parquet(manifest) => manifest.decoding(),
             Self::ClickHouse(reader) => reader.decoded.clone(),
         }
     }

@@ -98,12 +98,12 @@ impl Config {
             "there is nothing to read: add `sources`, or give --geyser, --rpc or --files"
         );
 
-        let (store, keep) =
-            match file.store.unwrap_or_else(|| StoreChoice::Some(store::of_environment().into())) {
-                StoreChoice::None => None,
-                StoreChoice::Some(store) => Some(store.resolve(folder)?),
-            }
-            .unzip();
+        let (store, keep) = match file.store {
+            Some(StoreChoice::None) => None,
+            Some(StoreChoice::Some(store)) => Some(store.resolve(folder)?),
+            None => Some(store::of_environment(folder)?.resolve(folder)?),
+        }
+        .unzip();
         let taken = filter(file.filter.unwrap_or_default()).context("filter")?;
         let idls = OneOrMore::values(file.idls).into_iter().map(|path| locate(folder, &path));
         let idls: Vec<PathBuf> = idls.chain(overrides.idls).collect();

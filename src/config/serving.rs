@@ -13,7 +13,7 @@ use slotflow_api::{Access, Limits};
 use slotflow_query::analytics::CacheSettings;
 use slotflow_sinks::redis::Address;
 
-use super::file::{File, Flag, OneOrMore};
+use super::file::{File, OneOrMore};
 use super::{flag, value};
 
 const TIERS: [(&str, u32); 5] = [("50", 200), ("100", 100), ("200", 50), ("500", 20), ("1000", 10)];
@@ -72,15 +72,15 @@ impl Serving {
         for (limit, (tier, _)) in per_minute.iter_mut().zip(TIERS) {
             *limit = variable(&format!("RATE_LIMIT_COST_{tier}"))?.unwrap_or(*limit);
         }
-        let is_limited =
-            flag(file.rate_limit.take()).or(variable::<Flag>("ENABLE_RATE_LIMIT")?.map(|it| it.0));
+        let is_off = variable::<String>("ENABLE_RATE_LIMIT")?.is_some_and(|text| text == "false");
+        let is_limited = flag(file.rate_limit.take()).unwrap_or(!is_off);
         let life = |name: &str, default: u32| {
             anyhow::Ok(Duration::from_secs(variable(name)?.map_or(default, NonZeroU32::get).into()))
         };
         Ok(Self {
             access: Access { admin_key, api_keys, proxies },
             limits: Limits {
-                per_minute: is_limited.unwrap_or(true).then_some(per_minute),
+                per_minute: is_limited.then_some(per_minute),
                 complexity: positive("GRAPHQL_MAX_COMPLEXITY", 1000.0)?,
                 depth: positive("GRAPHQL_MAX_DEPTH", 5.0)? as usize,
                 memory: (positive("MAX_HEAP_MB", 8192.0)? * f64::from(1 << 20)) as u64,

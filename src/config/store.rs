@@ -9,12 +9,14 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Address, Keep, base58};
+use slotflow_sinks::parquet::ParquetStore;
 use slotflow_sinks::{Retention, clickhouse};
 use slotflow_sources::rpc::Start;
 
 use super::file::{Account, Flag, Setting};
 use super::{MOST_ACCOUNTS, flag, locate, value};
 
+const FOLDER: &str = "slotflow-data";
 /// Nearly every transaction calls these, so dropping them would drop nearly everything.
 const EVERYWHERE: [&str; 2] =
     ["ComputeBudget111111111111111111111111111111", "11111111111111111111111111111111"];
@@ -77,7 +79,7 @@ struct Limits {
 }
 
 /// For a config that names no store.
-pub(super) fn of_environment() -> Store {
+pub(super) fn of_environment(folder: &Path) -> anyhow::Result<Store> {
     let read = |name: &str| {
         std::env::var(format!("CLICKHOUSE_{name}")).ok().filter(|it| !it.is_empty()).map(Setting)
     };
@@ -87,14 +89,19 @@ pub(super) fn of_environment() -> Store {
         user: read("USER"),
         password: read("PASSWORD"),
     };
-    Store { clickhouse: read("URL").map(settings), ..Store::default() }
+    let clickhouse = read("URL").map(settings);
+    ensure!(
+        clickhouse.is_none() || !matches!(ParquetStore::inspect(&folder.join(FOLDER)), Ok(Some(_))),
+        "CLICKHOUSE_URL is set, and {FOLDER} holds a Parquet store: say which is meant, as `store` in a config"
+    );
+    Ok(Store { clickhouse, ..Store::default() })
 }
 
 impl Store {
     pub(super) fn resolve(self, folder: &Path) -> anyhow::Result<(StoreConfig, Keep)> {
         let Limits { age, size } = self.retention.unwrap_or_default();
         let config = StoreConfig {
-            path: locate(folder, &value(self.path).unwrap_or("slotflow-data".into())),
+            path: locate(folder, &value(self.path).unwrap_or(FOLDER.into())),
             clickhouse: self.clickhouse.map(|entry| clickhouse::Settings {
                 url: entry.url.0,
                 database: value(entry.database).unwrap_or("solana".into()),

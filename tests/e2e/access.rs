@@ -10,6 +10,13 @@ use crate::support::{Folder, Geyser, Server, blocks, eventually};
 pub const IDLE: &str = "sources: {main: {url: 'http://127.0.0.1:1'}}\n";
 pub const LIMITED: &str = "rate_limit: true\n";
 
+/// The same limit for the first tiers, so that it does not matter how long a request takes.
+pub fn tiers(limit: &str) -> Vec<(&str, &str)> {
+    ["RATE_LIMIT_COST_50", "RATE_LIMIT_COST_100", "RATE_LIMIT_COST_200", "RATE_LIMIT_COST_500"]
+        .map(|name| (name, limit))
+        .into()
+}
+
 pub fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
     response.headers().get(name).map(|value| value.to_str().unwrap())
 }
@@ -21,8 +28,7 @@ async fn get(server: &Server, path: &str, (name, value): (&str, &str)) -> Respon
 #[tokio::test]
 async fn every_route_that_runs_a_query_spends_from_one_budget() {
     let folder = Folder::new();
-    let server =
-        folder.run_with(&format!("{IDLE}{LIMITED}{KEY}"), &[("RATE_LIMIT_COST_50", "8")]).await;
+    let server = folder.run_with(&format!("{IDLE}{LIMITED}{KEY}"), &tiers("8")).await;
     let requests = || {
         let gets = [
             "/api/v1/stats",
@@ -79,7 +85,14 @@ async fn every_route_that_runs_a_query_spends_from_one_budget() {
 async fn a_costlier_query_spends_more_and_a_cached_one_does_not() {
     let (chain, geyser, folder) = (blocks(1, 20, 40), Geyser::start().await, Folder::new());
     let server = folder
-        .run_with(&format!("{}{LIMITED}", geyser.source()), &[("RATE_LIMIT_COST_200", "2")])
+        .run_with(
+            &format!("{}{LIMITED}", geyser.source()),
+            &[
+                ("RATE_LIMIT_COST_100", "200"),
+                ("RATE_LIMIT_COST_200", "2"),
+                ("RATE_LIMIT_COST_500", "2"),
+            ],
+        )
         .await;
     geyser.finalize(&chain).await;
     server.settle(&chain[19]).await;
@@ -99,10 +112,26 @@ async fn a_costlier_query_spends_more_and_a_cached_one_does_not() {
 }
 
 #[tokio::test]
+async fn a_client_that_leaves_still_pays_for_its_time() {
+    let folder = Folder::new();
+    let variables =
+        [tiers("1"), vec![("RATE_LIMIT_COST_50", "200"), ("RATE_LIMIT_COST_1000", "1")]].concat();
+    let server = folder.run_with(&format!("{IDLE}{LIMITED}"), &variables).await;
+    let endless = server.post("/sql", "SELECT sum(value % 7) FROM range(1000000000000)");
+    assert!(endless.timeout(std::time::Duration::from_secs(2)).send().await.is_err());
+    let mut asked = 0;
+    eventually("a refusal", async || {
+        asked += 1;
+        (server.fetch("/api/v1/nothing").await.status() == 429).then_some(())
+    })
+    .await;
+    assert!(asked < 199);
+}
+
+#[tokio::test]
 async fn only_a_listed_proxy_says_who_the_client_is() {
     let (folder, proxies) = (Folder::new(), "trusted_proxies: [127.0.0.1, 10.1.0.0/16]");
-    let server =
-        folder.run_with(&format!("{IDLE}{LIMITED}{proxies}"), &[("RATE_LIMIT_COST_50", "1")]).await;
+    let server = folder.run_with(&format!("{IDLE}{LIMITED}{proxies}"), &tiers("1")).await;
     for (hops, status) in [
         ("192.0.2.1", 200),
         ("192.0.2.2", 200),
@@ -191,7 +220,7 @@ async fn replies_logs_and_metrics_say_what_operators_expect() {
     ] {
         assert_eq!(header(&response, name), Some(value));
     }
-    let status = server.fetch("/status").await;
+    let status = server.fetch("/status/").await;
     assert_eq!(header(&status, "x-correlation-id").map(str::len), Some(36));
     assert_eq!(header(&status, "access-control-allow-origin"), None);
     let preflight = server.request(Method::OPTIONS, "/api/v1/query").send().await.unwrap();

@@ -349,3 +349,31 @@ async fn decoding_again_changes_the_records_and_their_cached_answers() {
         );
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rollups_keep_what_retention_deletes_and_say_so() {
+    let ((_, chain), geyser, folder) = (january(8, 12), Geyser::start().await, Folder::new());
+    let store = Backend::ClickHouse.store();
+    let server = folder.run(&format!("{}{store}  retention: {{age: 3d}}", geyser.source())).await;
+    geyser.finalize(&chain[..4]).await;
+    server.settle(&chain[3]).await;
+    let early = records(&server, &chain).await;
+    geyser.finalize(&chain[4..]).await;
+    server.settle(&chain[11]).await;
+    let first = async || server.get("/status").await["first"].as_u64();
+    let first =
+        eventually("retention", async || first().await.filter(|&it| it > chain[3].meta.slot)).await;
+
+    let days = json!({"filters": {"dateRange": {"start": "2025-01-20", "end": "2025-01-20"}}, "metrics": ["COUNT"]});
+    let source = check(&server, &early, "transactions", &days).await;
+    assert_eq!(
+        (&source["first"], &source["gaps"]),
+        (&json!(500_000_000), &json!([[0, 499_999_999]]))
+    );
+    let (page, source) =
+        server.listing("transactions", &json!({"pagination": {"first": 1}}), "totalCount").await;
+    assert_eq!(
+        (&page["totalCount"], &source["first"]),
+        (&json!(records(&server, &chain).await.len()), &json!(first))
+    );
+}

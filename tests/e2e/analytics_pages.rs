@@ -117,6 +117,15 @@ async fn records_page_both_ways_under_every_sort_while_blocks_arrive() {
             assert_same(&actual, &expected, &format!("{backend:?} {arguments} {is_backwards}"));
         }
 
+        let fetched =
+            async || server.metric("slotflow_clickhouse_rows_fetched_total").await.unwrap_or(0.0);
+        let (before, few) = (
+            fetched().await,
+            json!({"filters": {"instructionTypes": ["transfer"]}, "pagination": {"first": 3}}),
+        );
+        server.listing("transactions", &few, "nodes { slot }").await;
+        assert!(fetched().await - before < 10.0);
+
         let (all, fields) =
             (records(&server, &chain).await, "signature errorMessage logMessages rawData");
         let failed =

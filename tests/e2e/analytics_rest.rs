@@ -186,6 +186,7 @@ async fn clickhouses_spellings_give_what_clickhouse_does() {
         let truncated = ["toStartOfMinute", "toStartOfHour", "toStartOfDay"];
         let mut queries =
             by_time.map(|name| format!("SELECT {name}({time}) AS Day, count() {few}")).to_vec();
+        queries.push(format!("SELECT toStartOfMonth(date) AS a, max(toDayOfWeek(date)) AS b, min(toStartOfWeek(toDate(date))) AS c {few}"));
         queries.extend(truncated.map(|name| {
             format!("SELECT toUnixTimestamp({name}({time})) AS t, uniq(signature) AS n {few}")
         }));

@@ -66,5 +66,5 @@ SELECT name, sum(arg_int(args, 'amount')) AS total FROM instructions WHERE proto
 SELECT * FROM decode_coverage ORDER BY program_id;
 SELECT (SELECT count(*) FROM swaps) AS a, (SELECT count(*) FROM transfers) AS b;
 = SELECT date_trunc('month', block_time) AS month, date_part('dow', block_time) AS day, count(*) FILTER (WHERE (firsts & CAST(2 AS TINYINT UNSIGNED)) > 0) AS n, max(CAST(ordinal AS BIGINT) & -4) AS masked FROM instructions GROUP BY 1, 2 ORDER BY 1, 2;
-= SELECT version, percentile_cont(CAST(compute_units AS DOUBLE), 0.95) AS high, percentile_cont(CAST(fee AS DOUBLE), 0.5) FILTER (WHERE tx_index > 30) AS few, percentile_cont(CAST(tx_index AS DOUBLE), 0.0) AS low FROM transactions GROUP BY 1 ORDER BY 1;
+= SELECT version, percentile_cont(CAST(compute_units AS DOUBLE), 0.75) AS high, percentile_cont(CAST(fee AS DOUBLE), 0.5) FILTER (WHERE tx_index > 30) AS few, percentile_cont(CAST(tx_index AS DOUBLE), 0.0) AS low FROM transactions GROUP BY 1 ORDER BY 1;
 = SELECT percentile_cont(CAST(fee AS DOUBLE), 0.5) AS none FROM transactions WHERE fee = 1;

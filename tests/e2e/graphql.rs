@@ -175,6 +175,19 @@ async fn each_error_has_its_status_and_code() {
             invalid,
             "more than",
         ),
+        (format!("{{ {}: __typename }}", "a".repeat(65)), 400, invalid, "64 characters"),
+        (
+            "{ timeSeries(bucketBy: DAY) { a: value b: value c: value d: value value } }".into(),
+            400,
+            invalid,
+            "aliases of one",
+        ),
+        (
+            list(&format!("filters: {{signatures: [{}]}}", "$v".repeat(60_000))),
+            400,
+            invalid,
+            "uses of variables",
+        ),
         ("{ ...A } fragment A on Query { ...A }".into(), 400, invalid, "more than"),
         (list(&format!("metrics: {}", "[".repeat(100_000))), 400, invalid, "brackets"),
         (
@@ -211,6 +224,7 @@ async fn each_error_has_its_status_and_code() {
             (status, Some(code)),
             "{query:.200}: {reply}"
         );
+        assert!(reply["data"].is_null());
         assert!(error["message"].as_str().unwrap().contains(words), "{reply}");
     }
     let (status, reply) = server
@@ -222,10 +236,16 @@ async fn each_error_has_its_status_and_code() {
     assert_eq!((status, &reply["errors"][0]["extensions"]["code"]), (400, &json!(input)));
     assert_eq!(server.post("/graphql", "[]").send().await.unwrap().status(), 400);
 
+    let suggested = server.get("/admin/suggest-materialized-views").await["suggestions"][0].take();
+    assert_eq!(
+        (&suggested["refused"], &suggested["filters"]),
+        (&json!(1), &json!(["accountsCount"]))
+    );
+
     // These are cheap for what is read, however many records match.
     let brackets = format!(r##"filters: {{protocols: ["{}\"#"]}}"##, "[".repeat(99));
     for arguments in [
-        "pagination: {first: 10}",
+        "pagination: {first: 10}, commitment: finalized",
         "groupBy: [DATE, PROTOCOL]",
         "filters: {accountsCount: {min: 60}}",
         &brackets,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::access::{IDLE, LIMITED, header};
+use crate::access::{IDLE, LIMITED, header, tiers};
 use crate::support::{Folder, Geyser, OwnClickHouse, Redis, Server, blocks, eventually};
 
 async fn health(server: &Server, service: &str, state: &str) -> Value {
@@ -29,11 +29,12 @@ async fn replicas_share_the_cache_and_the_limits_and_go_on_without_redis() {
     let (mut redis, geyser, other_geyser) =
         (Redis::start().await, Geyser::start().await, Geyser::start().await);
     let (folders, port) = ([(); 3].map(|()| Folder::new()), redis.port.to_string());
-    let limit = ("RATE_LIMIT_COST_50", "5");
+    let limit = tiers("5");
     let by_variables =
-        [limit, ("REDIS_HOST", "127.0.0.1"), ("REDIS_PORT", &port), ("REDIS_PASSWORD", "p@ss")];
+        [("REDIS_HOST", "127.0.0.1"), ("REDIS_PORT", &port), ("REDIS_PASSWORD", "p@ss")];
+    let by_variables = [&limit[..], &by_variables].concat();
     let a = folders[0]
-        .run_with(&format!("{}{LIMITED}{}", geyser.source(), redis.config()), &[limit])
+        .run_with(&format!("{}{LIMITED}{}", geyser.source(), redis.config()), &limit)
         .await;
     let b = folders[1].run_with(&format!("{}{LIMITED}", geyser.source()), &by_variables).await;
     let stranger =
@@ -79,6 +80,15 @@ async fn replicas_share_the_cache_and_the_limits_and_go_on_without_redis() {
         !a.log().contains("p@ss")
             && a.metric("redis_operations_total{operation=\"set\"}").await == Some(2.0)
     );
+}
+
+#[tokio::test]
+async fn the_environment_does_not_turn_a_parquet_store_into_another() {
+    let folder = Folder::new();
+    folder.run(IDLE).await.terminate().await;
+    let mut command = folder.command(&["run", "config.yaml"]);
+    let output = command.env("CLICKHOUSE_URL", "http://127.0.0.1:1").output().await.unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("holds a Parquet store"));
 }
 
 #[tokio::test]

@@ -90,6 +90,7 @@ impl Asker<'_> {
         }
         let outcome =
             self.ask(&Question { filters, shape: Shape::Rows(rows) }, None).await?.outcome;
+        self.session.reserve(outcome.rows().iter().map(Record::bytes).sum())?;
         let item = |record: &Record| (record.clone(), cursors.write(record.place(by)));
         let mut items = outcome.rows().iter().take(paging.size).map(item).collect_vec();
         let mut has_more = paging.between.each_ref().map(Option::is_some);
@@ -137,6 +138,7 @@ impl Asker<'_> {
             true => start = start.max(end.saturating_sub(paging.size)),
             false => end = end.min(start + paging.size),
         }
+        self.session.reserve(all[start..end].iter().map(|(_, group)| group.bytes()).sum())?;
         let pin = metric.and(reply.slot).map(|slot| (reply.version, slot));
         if pin.is_some() && end - start < all.len() {
             self.planner()?.0.keep(&question, &reply).await;

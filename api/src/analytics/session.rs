@@ -1,6 +1,7 @@
 //! One request's dealings with the planner: its snapshots, its cost, and where its answers came from.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
@@ -19,12 +20,16 @@ use crate::Services;
 use crate::guard::{Meter, rounded};
 use crate::http::Failure;
 
+const LARGEST_REPLY: usize = 32 << 20;
+
 pub(super) struct Session {
     pub(super) services: Arc<Services>,
     pub(super) meter: Arc<Meter>,
     /// One for each commitment, so that all parts of a reply are of one slot.
     snapshots: [OnceLock<Arc<Snapshot>>; 3],
     pub(super) notes: Mutex<Vec<Note>>,
+    /// Roughly the size of the reply so far.
+    bytes: AtomicUsize,
 }
 
 /// One field or route, which may ask several questions.
@@ -103,7 +108,21 @@ pub(super) fn protocols(names: impl IntoIterator<Item = String>) -> BTreeSet<Str
 
 impl Session {
     pub(super) fn new(services: Arc<Services>, meter: Arc<Meter>) -> Arc<Self> {
-        Arc::new(Self { services, meter, snapshots: Default::default(), notes: Mutex::default() })
+        Arc::new(Self {
+            services,
+            meter,
+            snapshots: Default::default(),
+            notes: Mutex::default(),
+            bytes: 0.into(),
+        })
+    }
+
+    /// Makes room in the reply.
+    pub(super) fn reserve(&self, bytes: usize) -> Result<(), Refusal> {
+        let why =
+            || format!("the reply would be over {} MiB: ask for less at once", LARGEST_REPLY >> 20);
+        let fits = self.bytes.fetch_add(bytes, Ordering::Relaxed) + bytes <= LARGEST_REPLY;
+        fits.then_some(()).ok_or_else(|| Refusal::Limit("RESULT_TOO_LARGE", why(), json!({})))
     }
 }
 
@@ -123,8 +142,13 @@ impl Asker<'_> {
         earlier: Option<(Digest, Slot)>,
     ) -> Result<Reply, Refusal> {
         let (analytics, snapshot) = self.planner()?;
-        self.session.meter.add(0.0);
         let reply = match earlier {
+            Some((_, slot)) if snapshot.extent.last() < Some(slot) => {
+                let why = format!(
+                    "the cursor is of slot {slot}, which this commitment has not reached here"
+                );
+                return Err(Refusal::Input("pagination", why));
+            }
             Some(earlier) => analytics.ask_again(snapshot, question, earlier, self).await?,
             None => analytics.ask(snapshot, question, self).await?,
         };

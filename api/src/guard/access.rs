@@ -37,7 +37,7 @@ impl Access {
             scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
         });
         let is_socket = crate::websocket::is_asked_for(request);
-        let is_open = request.uri().path() == "/health" && !is_socket;
+        let is_open = super::route(request.uri()) == "/health" && !is_socket;
         // A browser cannot give a WebSocket a header.
         let query = request.uri().query().filter(|_| is_socket);
         let query = query

@@ -1,7 +1,7 @@
 //! What one request costs its client. It spends a minute's budget divided by its tier's limit.
 //!
-//! Every request pays for the cheapest tier first, and the rest when its score is known. Where
-//! nothing prices it, its score follows from how long it ran.
+//! Every request pays for the cheapest tier first, and the rest when its score is known. At its end
+//! that is raised to what its time comes to, also if its client has left.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -50,7 +50,7 @@ pub(crate) struct Meter {
 
 #[derive(Default)]
 struct Bill {
-    score: Option<f64>,
+    score: f64,
     paid: u64,
     /// As it was last seen, or when it fell short.
     balance: Option<Balance>,
@@ -76,15 +76,14 @@ impl Meter {
     }
 
     pub(crate) fn score(&self) -> f64 {
-        rounded(self.bill.lock().score.unwrap_or(0.0))
+        rounded(self.bill.lock().score)
     }
 
     /// Adds to its score, and returns the sum.
     pub(crate) fn add(&self, score: f64) -> f64 {
         let mut bill = self.bill.lock();
-        let sum = bill.score.get_or_insert_default();
-        *sum += score;
-        *sum
+        bill.score += score;
+        bill.score
     }
 
     /// Says what it asks, for the log of slow queries.
@@ -120,34 +119,33 @@ impl Meter {
     }
 
     /// The reply of `work` with the limit's headers, or a refusal.
-    pub(super) async fn around(&self, work: impl Future<Output = Response>) -> Response {
+    pub(super) async fn around(self: &Arc<Self>, work: impl Future<Output = Response>) -> Response {
         if self.limit().is_none() {
             return work.await;
         }
         // The list of accounts holds it too.
-        let (account, start) = (self.guard.budgets.account(self.client), Instant::now());
-        if Arc::strong_count(&account) > MOST_AT_ONCE + 1 {
-            let why = format!("this client already has {MOST_AT_ONCE} queries running");
-            return too_many_requests(&why, json!({"code": "RATE_LIMIT_EXCEEDED"}), 1);
-        }
+        let account = self.guard.budgets.account(self.client);
+        let is_crowded = Arc::strong_count(&account) > MOST_AT_ONCE + 1;
         let mut response = Response::default();
-        if self.pay(false).await {
+        if self.pay(false).await && !is_crowded {
+            let mut clock = Clock(Some((self.clone(), Instant::now())));
             response = work.await;
-            if self.bill.lock().score.is_none() {
-                self.add(start.elapsed().as_secs_f64() * SCORE_OF_A_SECOND);
-                self.pay(true).await;
-            }
+            clock.stop();
+            self.pay(true).await;
         }
         let (score, limit) = (self.score(), self.limit().unwrap_or(0));
         let (price, balance) =
             (price_at(limit), self.bill.lock().balance.take().unwrap_or_default());
         let (left, reset) = (WHOLE.saturating_sub(balance.used()) / price, balance.room_at(price));
-        if !balance.is_granted {
-            let (tier, seconds) = (TIERS[tier(score)].1, reset - balance.now);
+        if !balance.is_granted || is_crowded {
+            let tier = TIERS[tier(score)].1;
             metrics::counter!("rate_limit_hits_total", "tier" => tier).increment(1);
-            let why = format!(
-                "the limit is {limit} such requests a minute: try again in {seconds} seconds"
-            );
+            let (why, seconds) = match balance.is_granted {
+                true => (format!("this client already has {MOST_AT_ONCE} queries running"), 1),
+                false => {
+                    (format!("the limit is {limit} such requests a minute"), reset - balance.now)
+                }
+            };
             let details = json!({
                 "code": "RATE_LIMIT_EXCEEDED", "complexity": score, "limit": limit,
                 "used": limit.saturating_sub(left), "tier": tier,
@@ -165,6 +163,29 @@ impl Meter {
             ),
         ]);
         response
+    }
+}
+
+/// Times a request's work.
+struct Clock(Option<(Arc<Meter>, Instant)>);
+
+impl Clock {
+    fn stop(&mut self) -> Option<Arc<Meter>> {
+        let (meter, start) = self.0.take()?;
+        let of_time = start.elapsed().as_secs_f64() * SCORE_OF_A_SECOND;
+        // A refusal names the score that was refused.
+        if meter.bill.lock().balance.as_ref().is_none_or(|balance| balance.is_granted) {
+            meter.add((of_time - meter.score()).max(0.0));
+        }
+        Some(meter)
+    }
+}
+
+impl Drop for Clock {
+    fn drop(&mut self) {
+        if let Some(meter) = self.stop() {
+            tokio::spawn(async move { meter.pay(true).await });
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::header::{self, HeaderName};
-use http::{HeaderValue, Method, Request, StatusCode};
+use http::{HeaderValue, Method, Request, StatusCode, Uri};
 use parking_lot::Mutex;
 use serde_json::json;
 use tracing::Instrument;
@@ -26,7 +26,7 @@ pub(crate) use self::meter::{Meter, rounded, tier_name};
 use crate::Services;
 use crate::http::Failure;
 
-const FREE: [&str; 6] = ["/", "/status", "/health", "/metrics", "/views", "/swagger.json"];
+const FREE: [&str; 6] = ["", "/status", "/health", "/metrics", "/views", "/swagger.json"];
 const CORRELATION: HeaderName = HeaderName::from_static("x-correlation-id");
 const LONGEST_CORRELATION: usize = 128;
 const SLOW: Duration = Duration::from_secs(2);
@@ -62,6 +62,11 @@ pub(crate) fn memory_used() -> u64 {
     memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem as u64)
 }
 
+/// Routes take a path with a slash at its end, too.
+fn route(uri: &Uri) -> &str {
+    uri.path().trim_end_matches('/')
+}
+
 impl Guard {
     pub(crate) fn new(services: Arc<Services>) -> Self {
         Self { budgets: Budgets::new(services.redis.clone()), services, memory: Mutex::default() }
@@ -80,7 +85,7 @@ impl Guard {
             || uuid::Builder::from_random_bytes(rand::random()).into_uuid().to_string(),
             Into::into,
         );
-        let (path, is_preflight) = (request.uri().path(), request.method() == Method::OPTIONS);
+        let (path, is_preflight) = (route(request.uri()), request.method() == Method::OPTIONS);
         // Pages of other sites may read the chain's data, and not how the server is set up.
         let is_shared = !path.starts_with("/admin")
             && (!FREE.contains(&path) || ["/health", "/swagger.json"].contains(&path));
@@ -114,7 +119,7 @@ impl Guard {
         request.extensions_mut().insert(client);
         let (method, uri, start) =
             (request.method().clone(), request.uri().clone(), Instant::now());
-        if FREE.contains(&uri.path()) || crate::websocket::is_asked_for(&request) {
+        if FREE.contains(&route(&uri)) || crate::websocket::is_asked_for(&request) {
             return handle(request).await;
         }
         let meter = Arc::new(Meter::new(self.clone(), client));

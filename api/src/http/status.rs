@@ -21,7 +21,8 @@ use crate::Services;
 use crate::guard::memory_used;
 
 /// How long `/health` waits for ClickHouse, and then for how long it goes by that answer.
-const PROBING: Duration = Duration::from_secs(2);
+const PROBING: Duration = Duration::from_millis(800);
+const PROBE_EVERY: Duration = Duration::from_secs(2);
 
 /// Whether ClickHouse answered, and when.
 type Probe = Mutex<Option<(bool, Instant)>>;
@@ -49,12 +50,17 @@ async fn health(services: Arc<Services>, probe: Arc<Probe>) -> Response {
     if let Some(Contents::ClickHouse(reader)) =
         report.store.as_ref().map(|it| &it.committed.contents)
     {
-        let mut probe = probe.lock().await;
-        if probe.is_none_or(|(_, at)| at.elapsed() > PROBING) {
-            let is_up = tokio::time::timeout(PROBING, reader.is_up()).await == Ok(true);
-            *probe = Some((is_up, Instant::now()));
-        }
-        are_up.extend(probe.map(|(is_up, _)| ("clickhouse", is_up)));
+        let reader = reader.clone();
+        // A task, so that one who gives up waiting still leaves the answer for the next.
+        let is_up = tokio::spawn(async move {
+            let mut probe = probe.lock().await;
+            if probe.is_none_or(|(_, at)| at.elapsed() > PROBE_EVERY) {
+                let is_up = tokio::time::timeout(PROBING, reader.is_up()).await == Ok(true);
+                *probe = Some((is_up, Instant::now()));
+            }
+            probe.is_some_and(|(is_up, _)| is_up)
+        });
+        are_up.push(("clickhouse", is_up.await.unwrap_or(false)));
     }
     are_up.extend(services.redis.as_ref().map(|redis| ("redis", redis.is_up())));
     report.health(&are_up)

@@ -195,7 +195,7 @@ pub struct BlockRows {
     tables: [RecordBatch; Table::ALL.len()],
     mentions: Mentions,
     size: usize,
-    /// Which set of decoders made them. It counts the changes since the process began.
+    /// Which set of decoders made them.
     pub decoding: u64,
 }
 

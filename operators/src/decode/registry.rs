@@ -29,16 +29,15 @@ pub(crate) struct Program {
 /// Every program that can be decoded. It never changes.
 pub struct Registry {
     programs: HashMap<Address, Program>,
-    /// How many there were before it.
+    /// The same in every process that has the same decoders.
     pub version: u64,
-    /// The same in every process that has the same IDLs.
-    pub digest: u64,
 }
 
 impl Registry {
-    fn new(custom: &[Arc<dyn Decoder>], idls: Vec<Idl>, version: u64) -> Self {
-        let each = idls.iter().map(|idl| (idl.program, &idl.name, idl.digest));
-        let digest = key_of(&format!("{:?}", each.collect::<Vec<_>>()));
+    fn new(custom: &[Arc<dyn Decoder>], idls: Vec<Idl>) -> Self {
+        let each = idls.iter().map(|idl| (idl.program, &*idl.name, idl.digest));
+        let each = each.chain(custom.iter().map(|it| (Some(it.program()), it.protocol(), 0)));
+        let version = key_of(&format!("{:?}", each.collect::<Vec<_>>()));
         let mut programs = HashMap::<Address, Program>::default();
         let mut add =
             |decoder: Arc<dyn Decoder>, builtin: Option<&'static BuiltIn>, emits: bool| {
@@ -61,7 +60,7 @@ impl Registry {
             add(Arc::new(idl), None, emits);
         }
         custom.iter().for_each(|decoder| add(decoder.clone(), None, true));
-        Self { programs, version, digest }
+        Self { programs, version }
     }
 
     #[inline]
@@ -130,13 +129,13 @@ pub struct Decoders {
 impl Decoders {
     /// The built-in programs, and these.
     pub fn new(custom: Vec<Arc<dyn Decoder>>) -> Self {
-        let registry = Registry::new(&custom, Vec::new(), 0);
+        let registry = Registry::new(&custom, Vec::new());
         Self { custom: custom.into(), current: Arc::new(RwLock::new(registry.into())) }
     }
 
     /// Uses these IDLs from now on, in place of any before them.
     pub fn set_idls(&self, idls: Vec<Idl>) {
-        let registry = Registry::new(&self.custom, idls, self.current().version + 1);
+        let registry = Registry::new(&self.custom, idls);
         *self.current.write() = registry.into();
     }
 

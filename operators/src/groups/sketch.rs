@@ -55,6 +55,11 @@ impl Sketch {
         Some(below + (above - below) * rank.fract())
     }
 
+    /// The memory that it points to.
+    pub fn bytes(&self) -> usize {
+        self.packed.len() + size_of_val(&self.loose[..])
+    }
+
     fn extend(&mut self, more: impl Iterator<Item = Bucket>) {
         self.loose.extend(more);
         if self.loose.len() > MOST_LOOSE {

@@ -14,11 +14,13 @@ use slotflow_chain::{BlockHash, Slot};
 use slotflow_operators::decode::Registry;
 use slotflow_sinks::redis::{Redis, cmd};
 
-use super::{Filters, Found, Outcome};
+use super::{Filters, Group, Outcome, Record};
 use crate::Snapshot;
 
 const LOCAL_BYTES: u64 = 128 << 20;
 const LARGEST_SHARED: usize = 4 << 20;
+/// What an entry takes without its groups or rows.
+const EMPTY: usize = 400;
 const QUESTIONS: usize = 10_000;
 
 /// Half of a SHA-256.
@@ -60,17 +62,8 @@ struct Size;
 
 impl Weighter<[Digest; 2], Arc<Outcome>> for Size {
     fn weight(&self, _: &[Digest; 2], outcome: &Arc<Outcome>) -> u64 {
-        const EACH: usize = 600;
-        let length = |text: &Option<String>| text.as_ref().map_or(0, String::len);
-        let bytes: usize = match &outcome.found {
-            Found::Groups(groups) => groups.iter().map(|it| EACH + length(&it.error)).sum(),
-            Found::Rows(rows) => {
-                let texts =
-                    rows.iter().map(|it| [&it.transaction_error, &it.data, &it.failure_log]);
-                texts.map(|texts| EACH + texts.map(length).iter().sum::<usize>()).sum()
-            }
-        };
-        (EACH + bytes) as u64
+        let groups = outcome.groups().iter().map(Group::bytes);
+        (EMPTY + groups.chain(outcome.rows().iter().map(Record::bytes)).sum::<usize>()) as u64
     }
 }
 
@@ -105,7 +98,7 @@ pub(super) fn version(
     // These are decoded again as they are stored.
     let outdated =
         snapshot.held().filter(|it| it.decoding().is_some_and(|it| it != registry.version));
-    let decoding = (registry.digest, snapshot.committed.contents.decoding(), outdated.count());
+    let decoding = (registry.version, snapshot.committed.contents.decoding(), outdated.count());
     (digest_of(&(slots, stored.kept_from().max(first), hash, decoding)), is_historical)
 }
 

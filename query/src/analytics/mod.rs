@@ -26,6 +26,7 @@ use tokio::sync::Semaphore;
 
 use self::cache::{Cache, Entry, digest_of};
 pub use self::cache::{CacheSettings, Digest};
+use self::cells::Days;
 pub use self::cost::Cost;
 pub use self::question::{
     Column, Dimension, Figure, Filters, Group, Grouping, Key, Measure, Metric, Place, Question,
@@ -46,8 +47,10 @@ const COUNTING: Duration = Duration::from_secs(1);
 const UNCOUNTED: u64 = 1_000_000;
 /// Solana runs no more in one transaction.
 const MOST_INSTRUCTIONS: u64 = 64;
-/// More questions than this for each core wait their turn at the store.
+/// More questions than this for each core wait their turn.
 const AT_ONCE: usize = 8;
+/// Past its own time limit, this is for waiting: for a turn, or for another who asked the same.
+const LONGEST: Duration = Duration::from_secs(100);
 
 /// The groups in no order, or the rows in theirs.
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +58,8 @@ const AT_ONCE: usize = 8;
 pub enum Found {
     Groups(Vec<Group>),
     Rows(Vec<Record>),
+    /// This is cached too, and then given as an error.
+    TooManyGroups,
 }
 
 /// What is cached.
@@ -64,6 +69,8 @@ pub struct Outcome {
     pub found: Found,
     /// The rollup that gave it, unless the store did.
     pub view: Option<String>,
+    /// The lowest slot that the rollup had of it, which retention may have deleted from the store.
+    first: Option<Slot>,
 }
 
 /// An answer, and what it is right for.
@@ -96,7 +103,10 @@ pub struct Analytics {
     /// Tells this server's answers from those of one that would give others.
     identity: Digest,
     suggestions: Suggestions,
+    days: Arc<Days>,
+    /// At the store, and at the rollups.
     turns: Semaphore,
+    rollup_turns: Semaphore,
 }
 
 enum Plan {
@@ -116,6 +126,29 @@ impl Outcome {
     }
 }
 
+impl Reply {
+    fn new(
+        snapshot: &Snapshot,
+        question: &Question,
+        (outcome, is_cached): (Arc<Outcome>, bool),
+        version: Digest,
+    ) -> Result<Self, QueryError> {
+        if let Found::TooManyGroups = outcome.found {
+            return Err(QueryError::TooManyGroups);
+        }
+        let (slot, mut first) = (snapshot.extent.last(), snapshot.extent.first());
+        let mut gaps = snapshot.gaps_within(&[question.filters.bounds()]);
+        if let Some(earlier) = outcome.first.filter(|&own| Some(own) < first) {
+            gaps.iter_mut()
+                .filter(|gap| Some(gap.1) < first)
+                .for_each(|gap| gap.1 = earlier.saturating_sub(1));
+            gaps.retain(|gap| gap.0 <= gap.1);
+            first = Some(earlier);
+        }
+        Ok(Self { outcome, is_cached, slot, first, gaps, version })
+    }
+}
+
 impl Analytics {
     /// For a server that takes in what `filter` takes.
     pub fn new(
@@ -130,7 +163,9 @@ impl Analytics {
             cache: Cache::new(cache, redis),
             identity: digest_of(&(env!("CARGO_PKG_VERSION"), filter)),
             suggestions: Suggestions::default(),
+            days: Arc::default(),
             turns: Semaphore::new(AT_ONCE * cores),
+            rollup_turns: Semaphore::new(AT_ONCE * cores),
         }
     }
 
@@ -145,15 +180,18 @@ impl Analytics {
         let (version, is_historical) = cache::version(snapshot, &question.filters, &registry);
         let work = async {
             let (plan, cost) = self.plan(snapshot, question).await?;
-            gate.admit(cost).await?;
+            let admitted = gate.admit(cost).await;
+            if let (Err(_), Plan::Store(survey)) = (&admitted, &plan) {
+                self.suggest(question, survey.as_ref(), None);
+            }
+            admitted?;
             Ok::<_, G::Refusal>(self.run(snapshot, question, plan, cost).await?)
         };
         let chain = snapshot.committed.coverage.first_hash();
         let entry = Entry { is_historical, chain, ..self.entry(question, version) };
-        let (outcome, is_cached) = self.cache.get_or(entry, work).await?;
-        let (slot, first) = (snapshot.extent.last(), snapshot.extent.first());
-        let gaps = snapshot.gaps_within(&[question.filters.bounds()]);
-        Ok(Reply { outcome, is_cached, slot, first, gaps, version })
+        let found = tokio::time::timeout(LONGEST, self.cache.get_or(entry, work)).await;
+        let found = found.map_err(|_| QueryError::TimedOut)??;
+        Ok(Reply::new(snapshot, question, found, version)?)
     }
 
     /// Keeps a reply for a while, so that [`Analytics::ask_again`] need not work it out.
@@ -161,7 +199,7 @@ impl Analytics {
         self.cache.keep(self.entry(question, reply.version), &reply.outcome).await;
     }
 
-    /// The answer that a question had at an earlier version and slot.
+    /// The answer that a question had at an earlier version and slot, which the snapshot has reached.
     pub async fn ask_again<G: Gate>(
         &self,
         snapshot: &Arc<Snapshot>,
@@ -172,16 +210,15 @@ impl Analytics {
         let mut earlier = question.clone();
         let (first, last) = question.filters.slots.unwrap_or((0, slot));
         earlier.filters.slots = Some((first, last.min(slot)));
-        let (outcome, is_cached) = match self.cache.get(self.entry(question, version)).await {
+        let found = match self.cache.get(self.entry(question, version)).await {
             Some(outcome) => (outcome, true),
             None => {
                 self.ask(snapshot, &earlier, gate).await.map(|it| (it.outcome, it.is_cached))?
             }
         };
-        let mut gaps = snapshot.gaps_within(&[question.filters.bounds()]);
-        gaps.retain(|gap| gap.0 <= slot);
-        let (slot, first) = (snapshot.extent.last().min(Some(slot)), snapshot.extent.first());
-        Ok(Reply { outcome, is_cached, slot, first, gaps, version })
+        let mut reply = Reply::new(snapshot, question, found, version)?;
+        reply.gaps.retain(|gap| gap.0 <= slot);
+        Ok(Reply { slot: Some(slot), ..reply })
     }
 
     /// What a question would cost if it were not cached.
@@ -193,14 +230,16 @@ impl Analytics {
         Ok(self.plan(snapshot, question).await?.1)
     }
 
-    /// How many records meet the filters. It is a guess if they are many and slow to count.
+    /// How many records of the store meet the filters. It is a guess if they are many and slow to count.
     pub async fn matching(
         &self,
         snapshot: &Arc<Snapshot>,
         filters: &Filters,
     ) -> Result<u64, QueryError> {
-        let count =
-            Question { filters: filters.clone(), shape: Shape::Groups(Grouping::default()) };
+        let count = Question {
+            filters: filters.stored_in(snapshot),
+            shape: Shape::Groups(Grouping::default()),
+        };
         Ok(match self.plan(snapshot, &count).await? {
             (Plan::Rolled(rolled), _) => rolled.groups.iter().map(|group| group.records).sum(),
             (Plan::Store(None), cost) if filters.signatures.is_empty() => cost.rows,
@@ -232,21 +271,28 @@ impl Analytics {
     ) -> Result<(Plan, Cost), QueryError> {
         let filters = &question.filters;
         let known = match &question.shape {
-            Shape::Rows(rows) if rows.by.is_none() => Some((rows.skip + rows.take) as u64),
+            Shape::Rows(rows) if rows.by.is_none() && filters.log_pattern.is_none() => {
+                Some((rows.skip + rows.take) as u64)
+            }
             _ => Some(filters.signatures.len() as u64 * MOST_INSTRUCTIONS).filter(|&rows| rows > 0),
         };
-        let (own, asked) = (snapshot.clone(), question.clone());
+        let is_quick = known.is_some() && filters.types.is_empty();
+        let (own, days, asked) = (snapshot.clone(), self.days.clone(), question.clone());
         let from_views = async move {
             if let Shape::Groups(grouping) = &asked.shape
-                && let Some(rolled) = rollups::answer(&own, &asked.filters, grouping).await?
+                && let Some(rolled) =
+                    rollups::answer((&own, &days), &asked.filters, grouping).await?
             {
                 return Ok(Plan::Rolled(rolled));
             }
-            Ok(Plan::Store(rollups::survey(&own, &asked.filters, known.is_some()).await?))
+            Ok(Plan::Store(rollups::survey((&own, &days), &asked.filters, is_quick).await?))
         };
-        let plan = match known {
-            Some(_) if filters.protocols.is_empty() => Plan::Store(None),
-            _ => self.engine.limited(from_views).await?,
+        let plan = match is_quick && filters.protocols.is_empty() {
+            true => Plan::Store(None),
+            false => {
+                let _turn = self.rollup_turns.acquire().await;
+                self.engine.limited(from_views).await?
+            }
         };
         let rows = match (&plan, known) {
             (Plan::Rolled(rolled), _) => rolled.cells,
@@ -284,30 +330,37 @@ impl Analytics {
     async fn run(
         &self,
         snapshot: &Arc<Snapshot>,
-        Question { filters, shape }: &Question,
+        question: &Question,
         plan: Plan,
         cost: Cost,
     ) -> Result<Outcome, QueryError> {
-        let (found, view) = match plan {
-            Plan::Rolled(Rolled { view, groups, .. }) => (Found::Groups(groups), Some(view)),
+        let mut outcome = match plan {
+            Plan::Rolled(Rolled { view, groups, first, .. }) => {
+                Outcome { found: Found::Groups(groups), view: Some(view), first }
+            }
             Plan::Store(survey) => {
-                let (engine, survey, time_limit) =
-                    (&*self.engine, survey.as_ref(), cost.time_limit());
-                let store =
-                    Store { engine, snapshot, filters, survey, time_limit, purpose: "select" };
+                let (engine, filters, survey) = (&*self.engine, &question.filters, survey.as_ref());
+                let (time_limit, purpose) = (cost.time_limit(), "select");
+                let store = Store { engine, snapshot, filters, survey, time_limit, purpose };
                 let (_turn, start) = (self.turns.acquire().await, Instant::now());
-                match shape {
-                    Shape::Rows(rows) => (Found::Rows(store.rows(rows).await?), None),
-                    Shape::Groups(grouping) => {
-                        let groups = store.groups(grouping).await;
-                        let has_first_bit = sql::first_bit(filters, grouping, survey).is_some();
-                        self.suggestions.note(filters, grouping, has_first_bit, start.elapsed());
-                        (Found::Groups(groups?), None)
-                    }
-                }
+                let found = match &question.shape {
+                    Shape::Rows(rows) => store.rows(rows).await.map(Found::Rows),
+                    Shape::Groups(grouping) => store.groups(grouping).await.map(Found::Groups),
+                };
+                self.suggest(question, survey, Some(start.elapsed()));
+                Outcome { found: found?, view: None, first: None }
             }
         };
-        let outcome = Outcome { found, view };
-        (outcome.groups().len() <= MOST_GROUPS).then_some(outcome).ok_or(QueryError::TooManyGroups)
+        if outcome.groups().len() > MOST_GROUPS {
+            outcome.found = Found::TooManyGroups;
+        }
+        Ok(outcome)
+    }
+
+    fn suggest(&self, question: &Question, survey: Option<&Survey>, took: Option<Duration>) {
+        if let Question { filters, shape: Shape::Groups(grouping) } = question {
+            let has_first_bit = sql::first_bit(filters, grouping, survey).is_some();
+            self.suggestions.note(filters, grouping, has_first_bit, took);
+        }
     }
 }

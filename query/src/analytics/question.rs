@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use slotflow_chain::Slot;
 use slotflow_chain::tables::first_bit;
 
+use crate::Snapshot;
 use crate::scan::Bounds;
 
+const USUAL_BYTES: usize = 500;
 const HOUR: i64 = 3600;
-const DAY: i64 = 24 * HOUR;
+pub(super) const DAY: i64 = 24 * HOUR;
 /// The percentiles that a [`Spread`] has.
 pub(super) const PERCENTS: [u8; 3] = [50, 95, 99];
 
@@ -204,6 +206,13 @@ pub fn plain_type(name: &str) -> String {
 }
 
 impl Filters {
+    /// Without the slots that retention has deleted, which rollups still have.
+    pub fn stored_in(&self, snapshot: &Snapshot) -> Self {
+        let (first, last) = self.slots.unwrap_or((0, Slot::MAX));
+        let kept_from = Some(snapshot.committed.coverage.kept_from()).filter(|&slot| slot > first);
+        Self { slots: kept_from.map(|first| (first, last)).or(self.slots), ..self.clone() }
+    }
+
     pub(super) fn bounds(&self) -> Bounds {
         let (first, last) = self.slots.unwrap_or((0, Slot::MAX));
         let seconds =
@@ -293,6 +302,12 @@ impl Dimension {
 }
 
 impl Record {
+    /// Roughly its size, in memory or as text.
+    pub fn bytes(&self) -> usize {
+        let texts = [&self.transaction_error, &self.data, &self.failure_log];
+        USUAL_BYTES + texts.into_iter().flatten().map(String::len).sum::<usize>()
+    }
+
     /// Where it is in the order of a column.
     pub fn place(&self, by: Option<Column>) -> Place {
         let key = by.map_or(Key::Null, |column| match column {
@@ -308,6 +323,11 @@ impl Record {
 }
 
 impl Group {
+    /// Roughly its size, in memory or as text.
+    pub fn bytes(&self) -> usize {
+        USUAL_BYTES + self.error.as_ref().map_or(0, String::len)
+    }
+
     /// The value of a metric that was asked for. Without records, only counts and sums have one.
     pub fn figure(&self, metric: Metric) -> Option<Figure> {
         let of = |measure: Measure| &self.spreads[measure as usize];

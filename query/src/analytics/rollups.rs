@@ -6,9 +6,10 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
+use slotflow_chain::Slot;
 use slotflow_operators::groups::{Histogram, Sketch};
 
-use super::cells::{Cell, Cells};
+use super::cells::{Cell, Cells, Days, Program};
 use super::question::PERCENTS;
 use super::{Dimension, Filters, Group, Grouping, Key, MOST_GROUPS, Measure, Metric, Span, sql};
 use crate::{QueryError, Snapshot};
@@ -17,12 +18,14 @@ const BY_DAY: &str = include_str!("../../../configs/views/records_by_day.sql").t
 const BY_HOUR: &str = include_str!("../../../configs/views/records_by_hour.sql").trim_ascii();
 const OF_TRANSACTIONS: [Measure; 2] = [Measure::Fee, Measure::ComputeUnits];
 /// A group adds up its sketches when it has this many.
-const MOST_SKETCHES: usize = 64;
+const MOST_SKETCHES: usize = 256;
 
 pub(super) struct Rolled {
     pub(super) view: String,
     pub(super) groups: Vec<Group>,
     pub(super) cells: u64,
+    /// The lowest slot of their records.
+    pub(super) first: Option<Slot>,
 }
 
 /// What the records that may meet some filters are.
@@ -49,7 +52,7 @@ pub(super) fn tailored(filters: &Filters, grouping: &Grouping) -> Option<String>
 }
 
 pub(super) async fn answer(
-    snapshot: &Snapshot,
+    (snapshot, days): (&Snapshot, &Days),
     filters: &Filters,
     grouping: &Grouping,
 ) -> Result<Option<Rolled>, QueryError> {
@@ -62,7 +65,7 @@ pub(super) async fn answer(
     let by_day = Some(BY_DAY).filter(|_| is_plain && !grouping.needs_hours());
     let by_hour = Some(BY_HOUR).filter(|_| is_plain && !needs_types);
     for sql in [by_day, by_hour, tailored.as_deref()].into_iter().flatten() {
-        if let Some(cells) = Cells::of(snapshot, sql)
+        if let Some(cells) = Cells::of(snapshot, sql, days)
             && let Some(rolled) = add_up(&cells, filters, grouping).await?
         {
             return Ok(Some(rolled));
@@ -71,8 +74,12 @@ pub(super) async fn answer(
     Ok(None)
 }
 
+fn names(programs: &[Program]) -> Vec<[String; 2]> {
+    programs.iter().map(|program| program.names.clone()).collect()
+}
+
 /// Whether all of a cell's records are within the filters' ranges, unless only some may be.
-fn is_within(cell: &Cell<'_>, filters: &Filters) -> Option<bool> {
+fn is_within(cell: &Cell, filters: &Filters) -> Option<bool> {
     let both = [filters.slots, filters.fees, filters.compute_units].into_iter().zip(cell.spans);
     let mut both = both.filter_map(|(wanted, own): (_, Span)| Some((wanted?, own)));
     if both.clone().any(|(wanted, own)| wanted.0.max(own.0) > wanted.1.min(own.1)) {
@@ -82,12 +89,12 @@ fn is_within(cell: &Cell<'_>, filters: &Filters) -> Option<bool> {
 }
 
 async fn add_up(
-    cells: &Cells,
+    cells: &Cells<'_>,
     filters: &Filters,
     grouping: &Grouping,
 ) -> Result<Option<Rolled>, QueryError> {
     let programs = cells.programs(filters)?;
-    let first_bit = grouping.first_bit(filters, Some(&programs.names));
+    let first_bit = grouping.first_bit(filters, Some(&names(&programs)));
     if first_bit.is_none() && grouping.counts_transactions() {
         return Ok(None);
     }
@@ -95,33 +102,49 @@ async fn add_up(
         PERCENTS.iter().any(|&it| grouping.metrics.contains(&Metric::Percentile(it, measure)))
     });
     let is_of_one_type = filters.types.len() == 1 && !grouping.has(Dimension::InstructionType);
-    let (mut sums, mut histogram) = (HashMap::<Vec<Key>, Sum>::default(), Histogram::default());
-    sums.extend(grouping.by.is_empty().then(Default::default));
-    let (mut is_right, mut spelling) = (true, None::<String>);
-    let take = |mut cell: Cell<'_>| {
+    let (mut sums, mut histogram) = (Vec::<Sum>::new(), Histogram::default());
+    let mut positions = HashMap::<Vec<Key>, usize>::default();
+    let (mut is_right, mut spelling, mut first) = (true, None::<String>, None::<Slot>);
+    // Cells that follow each other are mostly of one group.
+    let mut latest = None;
+    let take = |Program { names, .. }: &Program, cell: &Cell| {
         // Two types that differ only in case would each count a transaction.
-        if let Some(kind) = cell.texts[2].filter(|_| is_of_one_type) {
+        if let Some(kind) = cell.kind.as_deref().filter(|_| is_of_one_type) {
             is_right &= spelling.get_or_insert_with(|| kind.into()) == kind;
         }
-        let is_within = is_within(&cell, filters);
+        let is_within = is_within(cell, filters);
         is_right &= is_within.is_some();
-        if is_within == Some(true) {
-            let keys = grouping.by.iter().map(|by| by.key(cell.texts, cell.time)).collect();
-            let Sum { group, sketches } = sums.entry(keys).or_default();
-            let is_first = first_bit.is_some_and(|bit| cell.firsts & bit > 0);
-            group.add(&cell, is_first);
-            for measure in OF_TRANSACTIONS.into_iter().filter(|&it| has_percentiles[it as usize]) {
-                let own = &mut sketches[measure as usize];
-                own.extend(cell.take_sketch(measure).filter(|_| is_first));
-                if own.len() == MOST_SKETCHES {
-                    *own = vec![histogram.sum(own.drain(..))];
-                }
+        if is_within != Some(true) {
+            return is_right;
+        }
+        let run = (std::ptr::from_ref(names).addr(), cell.time);
+        latest.take_if(|(own, _)| *own != run || grouping.has(Dimension::InstructionType));
+        let (_, position) = *latest.get_or_insert_with(|| {
+            let texts = [Some(&*names[0]), Some(&*names[1]), cell.kind.as_deref()];
+            let keys = grouping.by.iter().map(|by| by.key(texts, cell.time)).collect();
+            (run, *positions.entry(keys).or_insert(sums.len()))
+        });
+        sums.resize_with(positions.len(), Sum::default);
+        let Sum { group, sketches } = &mut sums[position];
+        let is_first = first_bit.is_some_and(|bit| cell.firsts & bit > 0);
+        group.add(cell, is_first, grouping.with_error);
+        first = first.into_iter().chain([cell.spans[0].0]).min();
+        for (at, own) in
+            sketches.iter_mut().enumerate().filter(|it| is_first && has_percentiles[it.0])
+        {
+            own.push(cell.sketches[at].clone());
+            if own.len() == MOST_SKETCHES {
+                *own = vec![histogram.sum(own.drain(..))];
             }
         }
         is_right && sums.len() <= MOST_GROUPS
     };
-    let read = cells.scan((filters, &programs), grouping.with_error, take).await?;
-    let finish = |(keys, Sum { mut group, sketches }): (Vec<Key>, Sum)| {
+    let read = cells.scan(filters, &programs, take).await?;
+    if grouping.by.is_empty() && sums.is_empty() {
+        (positions, sums) = ([Default::default()].into_iter().collect(), vec![Sum::default()]);
+    }
+    let finish = |(keys, position): (Vec<Key>, usize)| {
+        let Sum { mut group, sketches } = std::mem::take(&mut sums[position]);
         for (spread, own) in group.spreads.iter_mut().zip(sketches).filter(|it| !it.1.is_empty()) {
             let (all, ends) = (histogram.sum(own.into_iter()), spread.least.zip(spread.most));
             spread.percentiles = PERCENTS.map(|percent| {
@@ -131,54 +154,58 @@ async fn add_up(
         }
         Group { keys, ..group }
     };
-    let view = cells.0.view.name.clone();
+    let view = cells.at.view.name.clone();
     Ok(is_right.then(|| Rolled {
         view,
-        groups: sums.into_iter().map(finish).collect(),
+        groups: positions.into_iter().map(finish).collect(),
         cells: read,
+        first,
     }))
 }
 
 impl Group {
     /// `is_first` says that each of the cell's records stands for a transaction.
-    fn add(&mut self, cell: &Cell<'_>, is_first: bool) {
-        self.records += cell.records();
-        self.transactions += u64::from(is_first) * cell.records();
-        self.spreads[Measure::AccountsCount as usize].sum += cell.sum(Measure::AccountsCount);
+    fn add(&mut self, cell: &Cell, is_first: bool, with_error: bool) {
+        self.records += cell.records;
+        self.transactions += u64::from(is_first) * cell.records;
+        self.spreads[Measure::AccountsCount as usize].sum +=
+            cell.sums[Measure::AccountsCount as usize];
         for measure in OF_TRANSACTIONS {
             let (spread, (least, most)) =
                 (&mut self.spreads[measure as usize], cell.spans[1 + measure as usize]);
-            spread.sum += u128::from(is_first) * cell.sum(measure);
+            spread.sum += u128::from(is_first) * cell.sums[measure as usize];
             spread.least = Some(spread.least.map_or(least, |own| own.min(least)));
             spread.most = spread.most.max(Some(most));
         }
-        if cell.error.is_some_and(|error| self.error.as_deref().is_none_or(|own| error < own)) {
-            self.error = cell.error.map(Into::into);
+        let error = cell.error.as_deref().filter(|_| with_error);
+        if error.is_some_and(|error| self.error.as_deref().is_none_or(|own| error < own)) {
+            self.error = error.map(Into::into);
         }
     }
 }
 
 /// A quick one costs the same however long history is.
 pub(super) async fn survey(
-    snapshot: &Snapshot,
+    (snapshot, days): (&Snapshot, &Days),
     filters: &Filters,
     is_quick: bool,
 ) -> Result<Option<Survey>, QueryError> {
-    let Some(cells) = Cells::of(snapshot, BY_DAY) else { return Ok(None) };
+    let Some(cells) = Cells::of(snapshot, BY_DAY, days) else { return Ok(None) };
+    let filters = &filters.stored_in(snapshot);
     let programs = cells.programs(filters)?;
     let (mut types, mut records) = (BTreeSet::new(), 0.0);
-    let take = |cell: Cell<'_>| {
-        if is_within(&cell, filters) != Some(false) {
+    let take = |_: &Program, cell: &Cell| {
+        if is_within(cell, filters) != Some(false) {
             let (own, wanted) = (cell.spans[0], filters.slots.unwrap_or(cell.spans[0]));
             let share = (wanted.1.min(own.1) - wanted.0.max(own.0)) as f64 + 1.0;
-            records += cell.records() as f64 * share / ((own.1 - own.0) as f64 + 1.0);
-            types.extend(cell.texts[2].map(str::to_owned));
+            records += cell.records as f64 * share / ((own.1 - own.0) as f64 + 1.0);
+            types.extend(cell.kind.as_deref().filter(|&it| !types.contains(it)).map(str::to_owned));
         }
         true
     };
     if !is_quick {
-        cells.scan((filters, &programs), false, take).await?;
+        cells.scan(filters, &programs, take).await?;
     }
     let (types, records) = ((!is_quick).then_some(types), records.ceil() as u64);
-    Ok(Some(Survey { programs: programs.names, types, records }))
+    Ok(Some(Survey { programs: names(&programs), types, records }))
 }

@@ -1,6 +1,7 @@
 //! A question as SQL over `instructions`, for the store.
 
 use itertools::Itertools;
+use slotflow_chain::Slot;
 
 use super::question::PERCENTS;
 use super::rollups::Survey;
@@ -177,17 +178,16 @@ pub(super) fn part_of(metric: Metric) -> Metric {
     if let Metric::Avg(measure) = metric { Metric::Sum(measure) } else { metric }
 }
 
-/// Its columns are those of a [`Record`].
-pub(super) fn rows(filters: &Filters, rows: &Rows, survey: Option<&Survey>) -> String {
+/// The conditions and clauses that leave some rows, in an order by the first `width` of its columns.
+fn first_rows(rows: &Rows, width: usize) -> String {
     let sorted = rows.by.map(|column| match column {
         Column::Number(measure) => MEASURES[measure as usize],
         Column::Protocol => TEXTS[0],
         Column::Program => TEXTS[1],
         Column::Type => TEXTS[2],
     });
-    let order =
-        sorted.into_iter().chain(["slot", "signature", "tx_index", "ordinal"]).collect_vec();
-    let mut from = records(filters, survey);
+    let places = ["slot", "signature", "tx_index", "ordinal"].into_iter().take(width);
+    let (order, mut sql) = (sorted.into_iter().chain(places).collect_vec(), String::new());
     for (place, is_above) in rows.between.iter().zip([rows.is_ascending, !rows.is_ascending]) {
         let Some(Place(key, slot, signature, [index, ordinal])) = place else { continue };
         let key = sorted.map(|_| match key {
@@ -198,21 +198,43 @@ pub(super) fn rows(filters: &Filters, rows: &Rows, survey: Option<&Survey>) -> S
         let rest = [number(*slot), text(signature), index.to_string(), ordinal.to_string()];
         let sign = if is_above { '>' } else { '<' };
         let pairs = order.iter().zip(key.into_iter().chain(rest)).collect_vec();
-        from += " AND ";
-        from += &pairs.iter().rev().fold("false".to_owned(), |tie, (column, value)| {
+        sql += " AND ";
+        sql += &pairs.iter().rev().fold("false".to_owned(), |tie, (column, value)| {
             format!("({column} {sign} {value} OR ({column} = {value} AND {tie}))")
         });
     }
     let direction = if rows.is_ascending { "ASC" } else { "DESC" };
+    let order = order.iter().map(|column| format!("{column} {direction}")).join(", ");
+    format!("{sql} ORDER BY {order} LIMIT {} OFFSET {}", rows.take, rows.skip)
+}
+
+/// With those of their cursors, every slot that has one of some rows. It reads no signature.
+pub(super) fn slots(filters: &Filters, rows: &Rows, survey: Option<&Survey>) -> String {
+    let all = Rows { skip: 0, take: rows.skip + rows.take, ..rows.clone() };
+    format!("SELECT slot FROM {}{}", records(filters, survey), first_rows(&all, 1))
+}
+
+/// Its columns are those of a [`Record`].
+pub(super) fn rows(
+    filters: &Filters,
+    rows: &Rows,
+    survey: Option<&Survey>,
+    slots: Option<Vec<Slot>>,
+) -> String {
+    let only = slots.map(|slots| match slots.iter().copied().minmax().into_option() {
+        None => " AND false".into(),
+        Some(ends) if rows.by.is_none() => within("slot", ends),
+        Some(_) => format!(" AND slot IN ({})", slots.iter().unique().join(", ")),
+    });
     format!(
         "SELECT slot, tx_index, ordinal, signature, to_unixtime(block_time) AS time, {}, success, {}, \
-         transaction_error{} FROM {from} ORDER BY {} LIMIT {} OFFSET {}",
+         transaction_error{} FROM {}{}{}",
         TEXTS.join(", "),
         MEASURES.join(", "),
         if rows.with_data { ", data" } else { "" },
-        order.iter().map(|column| format!("{column} {direction}")).join(", "),
-        rows.take,
-        rows.skip,
+        records(filters, survey),
+        only.unwrap_or_default(),
+        first_rows(rows, usize::MAX),
     )
 }
 

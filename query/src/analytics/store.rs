@@ -8,10 +8,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use slotflow_chain::Slot;
+use slotflow_sinks::Contents;
 
 use super::question::PERCENTS;
 use super::rollups::Survey;
 use super::{Filters, Group, Grouping, Metric, Record, Rows, sql};
+use crate::engine::QUERY_SECONDS;
 use crate::{Engine, QueryError, Snapshot};
 
 /// The means to ask about some records.
@@ -23,6 +25,11 @@ pub(super) struct Store<'s> {
     pub(super) time_limit: Duration,
     /// For the metrics.
     pub(super) purpose: &'static str,
+}
+
+#[derive(Deserialize)]
+struct InSlot {
+    slot: Slot,
 }
 
 #[derive(Deserialize)]
@@ -47,8 +54,7 @@ impl Store<'_> {
     async fn select<T: DeserializeOwned>(&self, sql: String) -> Result<Vec<T>, QueryError> {
         let start = Instant::now();
         let batches = self.engine.rows_within(self.time_limit, sql, self.snapshot.clone()).await;
-        metrics::histogram!("clickhouse_query_duration_seconds", "query_type" => self.purpose)
-            .record(start.elapsed());
+        metrics::histogram!(QUERY_SECONDS, "query_type" => self.purpose).record(start.elapsed());
         let mut json = arrow::json::ArrayWriter::new(Vec::new());
         batches?.iter().try_for_each(|batch| json.write(batch))?;
         json.finish()?;
@@ -87,8 +93,16 @@ impl Store<'_> {
     }
 
     pub(super) async fn rows(&self, rows: &Rows) -> Result<Vec<Record>, QueryError> {
+        // Sorting reads every column of far more rows than it gives, but for Parquet's by slot.
+        let is_parquet = matches!(self.snapshot.committed.contents, Contents::Parquet(_));
+        let mut slots = None;
+        if self.filters.signatures.is_empty() && !(is_parquet && rows.by.is_none()) {
+            let found = self.select::<InSlot>(sql::slots(self.filters, rows, self.survey)).await?;
+            let of_cursors = rows.between.iter().flatten().map(|place| place.1);
+            slots = Some(found.iter().map(|row| row.slot).chain(of_cursors).collect());
+        }
         let mut records: Vec<Record> =
-            self.select(sql::rows(self.filters, rows, self.survey)).await?;
+            self.select(sql::rows(self.filters, rows, self.survey, slots)).await?;
         if rows.with_logs {
             let logs = self.select::<Logged>(sql::logs(&records)).await?.into_iter();
             let logs: HashMap<_, _> =

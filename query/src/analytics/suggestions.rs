@@ -23,6 +23,8 @@ pub struct Suggestion {
     metrics: Vec<String>,
     count: u64,
     total_ms: f64,
+    /// How many of `count` were not let run.
+    refused: u64,
     /// These two are null where no view can help.
     name: Option<String>,
     sql: Option<String>,
@@ -31,14 +33,20 @@ pub struct Suggestion {
 #[derive(Default)]
 pub(super) struct Suggestions(Mutex<HashMap<Digest, Suggestion>>);
 
+impl Suggestion {
+    fn weight(&self) -> (u64, u64) {
+        (self.refused, (self.total_ms * 1e3) as u64)
+    }
+}
+
 impl Suggestions {
-    /// `has_first_bit` says whether `firsts` can take each transaction once.
+    /// `has_first_bit` says whether `firsts` can take each transaction once. One that was refused took no time.
     pub(super) fn note(
         &self,
         filters: &Filters,
         grouping: &Grouping,
         has_first_bit: bool,
-        took: Duration,
+        took: Option<Duration>,
     ) {
         let sql = rollups::tailored(filters, grouping)
             .filter(|_| has_first_bit || !grouping.counts_transactions());
@@ -66,23 +74,25 @@ impl Suggestions {
             metrics: grouping.metrics.iter().map(ToString::to_string).collect(),
             count: 0,
             total_ms: 0.0,
+            refused: 0,
             name: sql.as_ref().map(|sql| format!("records_{}", hex::encode(&digest_of(sql)[..4]))),
             sql,
         };
         let (key, mut seen) = (digest_of(&new), self.0.lock());
         if seen.len() == MOST_KEPT && !seen.contains_key(&key) {
-            let cheapest = seen.iter().min_by(|a, b| a.1.total_ms.total_cmp(&b.1.total_ms));
+            let cheapest = seen.iter().min_by_key(|(_, it)| it.weight());
             cheapest.map(|(key, _)| *key).and_then(|key| seen.remove(&key));
         }
         let own = seen.entry(key).or_insert(new);
         own.count += 1;
-        own.total_ms += took.as_secs_f64() * 1e3;
+        own.total_ms += took.unwrap_or_default().as_secs_f64() * 1e3;
+        own.refused += u64::from(took.is_none());
     }
 
     /// The costliest, but for those whose SQL a view has by now.
     pub(super) fn list(&self, has_view: impl Fn(&str) -> bool) -> Vec<Suggestion> {
         let seen = self.0.lock();
         let wanted = seen.values().filter(|it| !it.sql.as_deref().is_some_and(&has_view));
-        wanted.k_largest_by(MOST_GIVEN, |a, b| a.total_ms.total_cmp(&b.total_ms)).cloned().collect()
+        wanted.k_largest_by_key(MOST_GIVEN, |it| it.weight()).cloned().collect()
     }
 }

@@ -13,6 +13,10 @@ pub(super) const DECODING: &str = "decoding";
 pub(super) const MARK: &str = "slotflow format ";
 /// An epoch, which is about a day. Retention frees disk a partition at a time.
 pub(super) const SLOTS_PER_PARTITION: Slot = 432_000;
+/// A copy of the narrow columns, in which one program's rows are together. It adds a tenth to the table.
+const RECORDS: &str = ", PROJECTION records (SELECT slot, tx_index, block_time, program_id, protocol, \
+    instruction_type, success, firsts, is_top_level, account_count, transaction_fee, \
+    transaction_compute_units, transaction_error, attempt, decoding ORDER BY program_id, slot)";
 
 /// The table behind a public name. It also holds the rows of attempts that were never committed.
 pub(super) fn attempts_table(table: Table) -> String {
@@ -59,9 +63,10 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
             ],
             false => Default::default(),
         };
+        let records = if table == Table::Instructions { RECORDS } else { "" };
         let storage = format!(
             "CREATE TABLE IF NOT EXISTS `{database}`.{attempts} ({columns}{ATTEMPT} UInt64 CODEC(LZ4), \
-             {decoding}{indexes}INDEX by_time block_time TYPE minmax GRANULARITY 1) \
+             {decoding}{indexes}INDEX by_time block_time TYPE minmax GRANULARITY 1{records}) \
              ENGINE = MergeTree PARTITION BY intDiv(slot, {SLOTS_PER_PARTITION}) ORDER BY ({key}) \
              SETTINGS {durable} {comment}"
         );
@@ -87,6 +92,7 @@ fn is_repetitive(name: &str) -> bool {
     name.ends_with("program_id")
         || matches!(name, "kind" | "version" | "reward_type" | "leader")
         || matches!(name, "protocol" | "name" | "decoded" | "router" | "side" | "incomplete")
+        || name == "instruction_type"
 }
 
 pub(super) fn column_type(field: &Field) -> String {

@@ -1,6 +1,6 @@
 //! The commit record of the Parquet store. Only what it lists exists.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
@@ -48,8 +48,10 @@ pub struct Manifest {
     /// Tells this store and its copies from others.
     pub(super) id: u32,
     pub(super) commits: u64,
+    /// Each set of decoders that blocks have been committed under.
+    pub(super) decoders: BTreeSet<u64>,
     /// How often a segment has been decoded again.
-    pub(crate) rewrites: u64,
+    pub(super) rewrites: u64,
     /// No file has this number or a higher one.
     pub(super) next_number: u64,
     pub(super) coverage: Coverage,
@@ -85,6 +87,14 @@ impl Manifest {
         let manifest: Self = serde_json::from_slice(&text).at(&path)?;
         manifest.files().for_each(|file| file.locate(folder));
         Ok(Some(manifest))
+    }
+
+    /// Stores that have only ever had the same decoders have the same rows of a block.
+    pub(crate) fn decoding(&self) -> String {
+        match (self.decoders.first(), self.decoders.len(), self.rewrites) {
+            (Some(only), 1, 0) => only.to_string(),
+            _ => format!("{} {}", self.id, self.rewrites),
+        }
     }
 
     /// Every file, those of the index too.

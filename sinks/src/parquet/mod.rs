@@ -108,6 +108,7 @@ impl ParquetStore {
         }
         self.publish(|manifest| {
             manifest.coverage.merge(&batch.coverage());
+            manifest.decoders.extend(batch.blocks().iter().map(|(_, rows)| rows.decoding));
             manifest.segments.extend(segments);
             manifest.index.extend(runs);
         })

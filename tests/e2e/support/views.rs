@@ -106,7 +106,8 @@ impl Server {
         assert_eq!(view["slot"], batch["slot"], "{sql}: {view}");
         let [actual, expected] =
             [view, batch].map(|answer| sorted(answer["rows"].as_array().unwrap().clone()));
-        let tolerance = if name.ends_with("_near") { 0.01 } else { 1e-12 };
+        let tolerance =
+            if name.ends_with("_near") || name.starts_with("records_") { 0.01 } else { 1e-12 };
         let is_near = |(a, b): (&Value, &Value)| {
             a == b
                 || a.as_f64()

@@ -1,11 +1,18 @@
 //! Limits on the size of a query, once its fragments are spread.
 
+use std::collections::{HashMap, HashSet};
+
 use async_graphql::parser::types::{ExecutableDocument, Selection, SelectionSet};
 
 /// The parser recurses over these.
 const MOST_BRACKETS: usize = 48;
 const MOST_ROOTS: usize = 20;
 const MOST_ALIASES: usize = 100;
+const LONGEST_ALIAS: usize = 64;
+/// Each copy of a field is written for each of a root field's items.
+const MOST_COPIES: usize = 4;
+/// Each use of a variable copies its value.
+const MOST_COPIED_BYTES: usize = 16 << 20;
 const MOST_SELECTIONS: usize = 1000;
 /// Introspection goes deeper than the limit on depth, and grows with each of these that it nests.
 const LISTS_OF_TYPES: [&str; 4] = ["fields", "inputFields", "interfaces", "possibleTypes"];
@@ -17,6 +24,8 @@ struct Walk<'d> {
     roots: usize,
     aliases: usize,
     selections: usize,
+    /// The aliases of each field, under the root field that it is in.
+    copies: HashMap<&'d str, HashSet<&'d str>>,
 }
 
 /// How far down a selection is.
@@ -28,7 +37,13 @@ struct Level {
     nesting: usize,
 }
 
-pub(super) fn check_brackets(query: &str) -> Result<(), String> {
+/// What can be told without parsing it. `size` is that of the whole request.
+pub(super) fn check_text(query: &str, size: usize) -> Result<(), String> {
+    at_most(
+        query.matches('$').count(),
+        MOST_COPIED_BYTES / size,
+        "uses of variables, for its size",
+    )?;
     let (mut rest, mut open) = (query, 0usize);
     while let Some(at) = rest.find(['{', '[', '}', ']', '"', '#']) {
         let (found, after) = rest[at..].split_at(1);
@@ -60,7 +75,8 @@ fn after_string(text: &str) -> &str {
 
 pub(super) fn check(document: &ExecutableDocument, most_depth: usize) -> Result<(), String> {
     let operations = document.operations.iter().map(|(_, it)| &it.node.selection_set.node);
-    let mut walk = Walk { document, most_depth, roots: 0, aliases: 0, selections: 0 };
+    let mut walk =
+        Walk { document, most_depth, roots: 0, aliases: 0, selections: 0, copies: HashMap::new() };
     for selections in operations {
         walk.roots = 0;
         walk.visit(selections, Level::default())?;
@@ -77,8 +93,8 @@ fn at_most(count: usize, most: usize, what: &str) -> Result<(), String> {
     (count <= most).then_some(()).ok_or_else(|| format!("the query has more than {most} {what}"))
 }
 
-impl Walk<'_> {
-    fn visit(&mut self, selections: &SelectionSet, mut level: Level) -> Result<(), String> {
+impl<'d> Walk<'d> {
+    fn visit(&mut self, selections: &'d SelectionSet, mut level: Level) -> Result<(), String> {
         level.nesting += 1;
         at_most(level.nesting, MOST_BRACKETS, "levels of fields and fragments")?;
         for selection in &selections.items {
@@ -101,6 +117,15 @@ impl Walk<'_> {
                     self.aliases += usize::from(field.node.alias.is_some());
                     at_most(self.roots, MOST_ROOTS, "root fields, aliases included")?;
                     at_most(self.aliases, MOST_ALIASES, "aliases")?;
+                    let key = field.node.response_key().node.as_str();
+                    at_most(key.len(), LONGEST_ALIAS, "characters in a name")?;
+                    if level.depth == 0 {
+                        self.copies.clear();
+                    } else if self.most_depth < usize::MAX {
+                        let keys = self.copies.entry(name).or_default();
+                        keys.insert(key);
+                        at_most(keys.len(), MOST_COPIES, "aliases of one field")?;
+                    }
                     match lists {
                         Some(lists) => {
                             at_most(lists, MOST_LISTS, "levels of depth in lists of types")?

@@ -72,13 +72,25 @@ async_graphql::scalar!(Signature, "Signature", "A transaction's first signature,
 pub(super) struct ProgramId(pub(super) String);
 async_graphql::scalar!(ProgramId, "ProgramID", "A program's address, in base58.");
 
+/// By default CONFIRMED. Lower case, as on the other routes, means the same.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Enum)]
-#[graphql(remote = "slotflow_chain::Commitment")]
 pub(super) enum Commitment {
     Processed,
     #[default]
     Confirmed,
     Finalized,
+    #[graphql(name = "processed")]
+    LowerProcessed,
+    #[graphql(name = "confirmed")]
+    LowerConfirmed,
+    #[graphql(name = "finalized")]
+    LowerFinalized,
+}
+
+impl From<Commitment> for slotflow_chain::Commitment {
+    fn from(level: Commitment) -> Self {
+        Self::ALL[level as usize % Self::ALL.len()]
+    }
 }
 
 /// A record must meet all of these. Ranges include their ends, and an empty list takes any.

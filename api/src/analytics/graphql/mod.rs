@@ -70,6 +70,10 @@ async fn serve(
             status = StatusCode::BAD_REQUEST;
         }
     }
+    // The library leaves a failed field out, and these may not be null.
+    if !response.errors.is_empty() {
+        response.data = Value::Null;
+    }
     let notes = std::mem::take(&mut *session.notes.lock());
     let answered = notes.iter().filter(|note| note.is_answered);
     let answers: serde_json::Value = answered.map(|note| (&note.name, json!(note))).collect();
@@ -88,7 +92,7 @@ fn prepare(body: &str, session: &Session) -> Result<Request, (&'static str, Box<
     })?;
     session.meter.describe(&request.query);
     let too_large = |why| refuse(VALIDATION_FAILED, why);
-    extent::check_brackets(&request.query).map_err(too_large)?;
+    extent::check_text(&request.query, body.len()).map_err(too_large)?;
     let document = request.parsed_query().map_err(|error| (PARSE_FAILED, error.into()))?;
     extent::check(document, session.services.limits.depth).map_err(too_large)?;
     Ok(request)

@@ -26,6 +26,7 @@ use crate::guard::{rounded, tier_name};
 
 /// With more records than this, a query must say how many it wants.
 const MOST_UNPAGED: u64 = 10_000;
+const POINT_BYTES: usize = 150;
 
 pub(super) struct Query;
 
@@ -96,6 +97,7 @@ impl Query {
         let (by, asker) = (grouping.by.clone(), asker(context, commitment));
         let filters = filters.unwrap_or_default().resolve(false)?;
         let outcome = asker.measured(context, asker.groups(&filters, grouping)).await?;
+        asker.session.reserve(outcome.groups().len() * listed.len() * POINT_BYTES)?;
         let mut points = Vec::new();
         for group in outcome.groups().iter().sorted_by_key(|group| &group.keys) {
             let Key::Number(time) = group.keys[0] else { continue };
@@ -275,7 +277,7 @@ impl Listing {
         }
         let mut count = None;
         if selected.field("totalCount").exists() {
-            let total = asker.total(&filters, &[Metric::Count]).await?;
+            let total = asker.total(&filters.stored_in(snapshot), &[Metric::Count]).await?;
             count = Some(BigInt::from(figure(&total, Metric::Count)).0 as u64);
         }
         let (with_data, with_logs) = (wants("rawData"), wants("logMessages"));
