@@ -102,10 +102,10 @@ impl Contents {
         }
     }
 
-    /// Text that differs where the same stored blocks may have been decoded differently.
-    pub fn decoding(&self) -> String {
+    /// Text that differs where stores may have other rows of a block, with the same `current` decoders.
+    pub fn decoding(&self, current: u64) -> String {
         match self {
-            Self::Parquet(manifest) => manifest.decoding(),
+            Self::Parquet(manifest) => manifest.decoding(current),
             Self::ClickHouse(reader) => reader.decoded.clone(),
         }
     }

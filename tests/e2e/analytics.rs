@@ -298,17 +298,11 @@ async fn promise_3_a_cached_answer_goes_when_a_block_a_rollback_or_a_backfill_to
     assert_eq!(cached(&chain[..11]).await, [false, false, true]);
     assert_eq!(server.metric("cache_invalidations_total").await, Some(4.0));
 
-    let (before, new) = (
-        server.metric("cache_misses_total").await.unwrap(),
-        ask(json!({"accountsCount": {"min": 2}})),
-    );
-    futures::future::join_all((0..30).map(|_| server.listing("transactions", &new, "totalCount")))
-        .await;
-    assert_eq!(server.metric("cache_misses_total").await.unwrap(), before + 1.0);
-    assert_eq!(
-        server.metric("clickhouse_query_duration_seconds_count").await.map(|count| count <= 3.0),
-        Some(true)
-    );
+    let runs = async || server.metric("clickhouse_query_duration_seconds_count").await.unwrap();
+    let (before, new) = (runs().await, ask(json!({"accountsCount": {"min": 2}})));
+    let at_once = (0..30).map(|_| server.listing("transactions", &new, "totalCount"));
+    futures::future::join_all(at_once).await;
+    assert_eq!(runs().await, before + 1.0);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -34,7 +34,8 @@ impl Sketch {
         self.extend([(bucket_of(value), 1)].into_iter());
     }
 
-    pub(super) fn merge(&mut self, other: &Self, times: u64) {
+    /// Adds `times` copies of the other's values.
+    pub fn merge(&mut self, other: &Self, times: u64) {
         self.extend(other.in_any_order().map(|(bucket, count)| (bucket, count * times)));
     }
 
@@ -60,10 +61,15 @@ impl Sketch {
         self.packed.len() + size_of_val(&self.loose[..])
     }
 
+    /// Makes it as small as it can be.
+    pub fn pack(&mut self) {
+        *self = Self::of(self.in_order());
+    }
+
     fn extend(&mut self, more: impl Iterator<Item = Bucket>) {
         self.loose.extend(more);
         if self.loose.len() > MOST_LOOSE {
-            *self = Self::of(self.in_order());
+            self.pack();
         }
     }
 

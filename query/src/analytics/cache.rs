@@ -98,7 +98,11 @@ pub(super) fn version(
     // These are decoded again as they are stored.
     let outdated =
         snapshot.held().filter(|it| it.decoding().is_some_and(|it| it != registry.version));
-    let decoding = (registry.version, snapshot.committed.contents.decoding(), outdated.count());
+    let decoding = (
+        registry.version,
+        snapshot.committed.contents.decoding(registry.version),
+        outdated.count(),
+    );
     (digest_of(&(slots, stored.kept_from().max(first), hash, decoding)), is_historical)
 }
 

@@ -5,6 +5,7 @@
 //! Mostly a bit of `instructions.firsts` says which record stands for it.
 
 mod cache;
+mod cell;
 mod cells;
 mod cost;
 mod question;

@@ -12,7 +12,7 @@ use crate::Snapshot;
 use crate::scan::Bounds;
 
 const USUAL_BYTES: usize = 500;
-const HOUR: i64 = 3600;
+pub(super) const HOUR: i64 = 3600;
 pub(super) const DAY: i64 = 24 * HOUR;
 /// The percentiles that a [`Spread`] has.
 pub(super) const PERCENTS: [u8; 3] = [50, 95, 99];
@@ -177,7 +177,7 @@ pub struct Group {
     /// One for each dimension.
     pub keys: Vec<Key>,
     /// The first of its transactions' errors in the order of text.
-    pub error: Option<String>,
+    pub error: Option<Box<str>>,
     pub(super) records: u64,
     pub(super) transactions: u64,
     /// One for each measure.
@@ -325,7 +325,7 @@ impl Record {
 impl Group {
     /// Roughly its size, in memory or as text.
     pub fn bytes(&self) -> usize {
-        USUAL_BYTES + self.error.as_ref().map_or(0, String::len)
+        USUAL_BYTES + self.error.as_deref().map_or(0, str::len)
     }
 
     /// The value of a metric that was asked for. Without records, only counts and sums have one.

@@ -9,8 +9,9 @@ use foldhash::HashMap;
 use slotflow_chain::Slot;
 use slotflow_operators::groups::{Histogram, Sketch};
 
-use super::cells::{Cell, Cells, Days, Program};
-use super::question::PERCENTS;
+use super::cell::{Cell, keep_first};
+use super::cells::{Cells, Days, Program};
+use super::question::{DAY, HOUR, PERCENTS};
 use super::{Dimension, Filters, Group, Grouping, Key, MOST_GROUPS, Measure, Metric, Span, sql};
 use crate::{QueryError, Snapshot};
 
@@ -62,10 +63,12 @@ pub(super) async fn answer(
         && error_pattern.as_ref().or(log_pattern.as_ref()).is_none();
     let needs_types = grouping.has(Dimension::InstructionType) || !filters.types.is_empty();
     let tailored = tailored(filters, grouping).filter(|sql| sql != BY_DAY);
-    let by_day = Some(BY_DAY).filter(|_| is_plain && !grouping.needs_hours());
-    let by_hour = Some(BY_HOUR).filter(|_| is_plain && !needs_types);
-    for sql in [by_day, by_hour, tailored.as_deref()].into_iter().flatten() {
-        if let Some(cells) = Cells::of(snapshot, sql, days)
+    let by_day = Some((BY_DAY, DAY)).filter(|_| is_plain && !grouping.needs_hours());
+    let by_hour = Some((BY_HOUR, HOUR)).filter(|_| is_plain && !needs_types);
+    let tailored =
+        tailored.as_deref().map(|sql| (sql, if grouping.needs_hours() { HOUR } else { DAY }));
+    for rollup in [by_day, by_hour, tailored].into_iter().flatten() {
+        if let Some(cells) = Cells::of(snapshot, rollup, days)
             && let Some(rolled) = add_up(&cells, filters, grouping).await?
         {
             return Ok(Some(rolled));
@@ -126,12 +129,10 @@ async fn add_up(
         });
         sums.resize_with(positions.len(), Sum::default);
         let Sum { group, sketches } = &mut sums[position];
-        let is_first = first_bit.is_some_and(|bit| cell.firsts & bit > 0);
-        group.add(cell, is_first, grouping.with_error);
+        group.add(cell);
+        keep_first(&mut group.error, cell.error.as_deref().filter(|_| grouping.with_error));
         first = first.into_iter().chain([cell.spans[0].0]).min();
-        for (at, own) in
-            sketches.iter_mut().enumerate().filter(|it| is_first && has_percentiles[it.0])
-        {
+        for (at, own) in sketches.iter_mut().enumerate().filter(|it| has_percentiles[it.0]) {
             own.push(cell.sketches[at].clone());
             if own.len() == MOST_SKETCHES {
                 *own = vec![histogram.sum(own.drain(..))];
@@ -139,7 +140,7 @@ async fn add_up(
         }
         is_right && sums.len() <= MOST_GROUPS
     };
-    let read = cells.scan(filters, &programs, take).await?;
+    let read = cells.scan(filters, &programs, first_bit, take).await?;
     if grouping.by.is_empty() && sums.is_empty() {
         (positions, sums) = ([Default::default()].into_iter().collect(), vec![Sum::default()]);
     }
@@ -164,22 +165,13 @@ async fn add_up(
 }
 
 impl Group {
-    /// `is_first` says that each of the cell's records stands for a transaction.
-    fn add(&mut self, cell: &Cell, is_first: bool, with_error: bool) {
+    fn add(&mut self, cell: &Cell) {
         self.records += cell.records;
-        self.transactions += u64::from(is_first) * cell.records;
-        self.spreads[Measure::AccountsCount as usize].sum +=
-            cell.sums[Measure::AccountsCount as usize];
-        for measure in OF_TRANSACTIONS {
-            let (spread, (least, most)) =
-                (&mut self.spreads[measure as usize], cell.spans[1 + measure as usize]);
-            spread.sum += u128::from(is_first) * cell.sums[measure as usize];
+        self.transactions += cell.transactions;
+        self.spreads.iter_mut().zip(cell.sums).for_each(|(spread, sum)| spread.sum += sum);
+        for (spread, &(least, most)) in self.spreads.iter_mut().zip(&cell.spans[1..]) {
             spread.least = Some(spread.least.map_or(least, |own| own.min(least)));
             spread.most = spread.most.max(Some(most));
-        }
-        let error = cell.error.as_deref().filter(|_| with_error);
-        if error.is_some_and(|error| self.error.as_deref().is_none_or(|own| error < own)) {
-            self.error = error.map(Into::into);
         }
     }
 }
@@ -190,7 +182,7 @@ pub(super) async fn survey(
     filters: &Filters,
     is_quick: bool,
 ) -> Result<Option<Survey>, QueryError> {
-    let Some(cells) = Cells::of(snapshot, BY_DAY, days) else { return Ok(None) };
+    let Some(cells) = Cells::of(snapshot, (BY_DAY, DAY), days) else { return Ok(None) };
     let filters = &filters.stored_in(snapshot);
     let programs = cells.programs(filters)?;
     let (mut types, mut records) = (BTreeSet::new(), 0.0);
@@ -204,7 +196,7 @@ pub(super) async fn survey(
         true
     };
     if !is_quick {
-        cells.scan(filters, &programs, take).await?;
+        cells.scan(filters, &programs, None, take).await?;
     }
     let (types, records) = ((!is_quick).then_some(types), records.ceil() as u64);
     Ok(Some(Survey { programs: names(&programs), types, records }))

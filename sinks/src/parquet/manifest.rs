@@ -89,12 +89,10 @@ impl Manifest {
         Ok(Some(manifest))
     }
 
-    /// Stores that have only ever had the same decoders have the same rows of a block.
-    pub(crate) fn decoding(&self) -> String {
-        match (self.decoders.first(), self.decoders.len(), self.rewrites) {
-            (Some(only), 1, 0) => only.to_string(),
-            _ => format!("{} {}", self.id, self.rewrites),
-        }
+    /// Stores that have only ever had the `current` decoders have the same rows of a block.
+    pub(crate) fn decoding(&self, current: u64) -> String {
+        let is_uniform = self.rewrites == 0 && self.decoders.iter().all(|&it| it == current);
+        if is_uniform { String::new() } else { format!("{} {}", self.id, self.rewrites) }
     }
 
     /// Every file, those of the index too.

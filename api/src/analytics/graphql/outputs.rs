@@ -262,6 +262,6 @@ impl FailedTransaction {
             Figures::new(|it| group.figure(it).filter(|_| grouping.metrics.contains(&it)));
         let mut transaction = Transaction { figures, ..Transaction::default() };
         grouping.by.iter().zip(group.keys).for_each(|(&by, key)| transaction.set(by, key));
-        Self { transaction, error_message: group.error, ..Self::default() }
+        Self { transaction, error_message: group.error.map(Into::into), ..Self::default() }
     }
 }
