@@ -6,6 +6,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use slotflow_chain::protobuf::{Fields, Writer};
 
+use super::Bytes;
+
 /// The middle of a bucket is then within 0.4% of all in it.
 const GROWTH: f64 = 1.008;
 /// Keeps the bucket of the least positive float above that of zero.
@@ -21,7 +23,7 @@ type Bucket = (i32, u64);
 #[derive(Debug, Clone, Default)]
 pub struct Sketch {
     /// In order, as varints: the step from the bucket before, and the count.
-    packed: Vec<u8>,
+    packed: Bytes,
     /// More, in no order.
     loose: Vec<Bucket>,
 }
@@ -92,13 +94,13 @@ impl Sketch {
     }
 
     fn of(in_order: impl Iterator<Item = Bucket>) -> Self {
-        let mut packed = Writer(Vec::with_capacity(2 * in_order.size_hint().0));
+        let mut packed = Writer(Vec::with_capacity(1024));
         in_order.fold(FLOOR, |before, (bucket, count)| {
             packed.varint((bucket - before) as u64);
             packed.varint(count);
             bucket
         });
-        Self { packed: packed.0, loose: Vec::new() }
+        Self { packed: packed.0.into(), loose: Vec::new() }
     }
 }
 
@@ -116,24 +118,54 @@ impl<'de> Deserialize<'de> for Sketch {
 
 impl Histogram {
     /// One sketch of the values of all these.
-    pub fn sum(&mut self, sketches: impl Iterator<Item = Sketch>) -> Sketch {
-        let place = |bucket: i32| (bucket + 1 - OFFSET).max(0) as usize;
-        for sketch in sketches {
-            sketch.in_any_order().for_each(|(bucket, count)| self.0[place(bucket)] += count);
-        }
-        let numbers = [0].into_iter().chain(OFFSET..);
-        let filled = numbers.zip(&mut self.0).filter(|(_, count)| **count > 0);
-        Sketch::of(filled.map(|(bucket, count)| (bucket, std::mem::take(count))))
+    pub fn sum<'s>(&mut self, sketches: impl Iterator<Item = &'s Sketch>) -> Sketch {
+        let (mut zeros, mut filled) = (0, (usize::MAX, 0));
+        let mut add = |(bucket, count): Bucket| match usize::try_from(bucket - OFFSET) {
+            Ok(place) => {
+                self.0[place] += count;
+                filled = (filled.0.min(place), filled.1.max(place + 1));
+            }
+            Err(_) => zeros += count,
+        };
+        sketches.for_each(|sketch| sketch.in_any_order().for_each(&mut add));
+        let take = |place: usize| (place as i32 + OFFSET, std::mem::take(&mut self.0[place]));
+        let all = [(0, zeros)].into_iter().chain((filled.0..filled.1).map(take));
+        Sketch::of(all.filter(|(_, count)| *count > 0))
     }
 }
 
 impl Default for Histogram {
     fn default() -> Self {
-        Self(vec![0; (bucket_of(u64::MAX as f64) - OFFSET + 2) as usize])
+        Self(vec![0; (bucket_of(u64::MAX as f64) - OFFSET + 1) as usize])
     }
 }
 
 fn bucket_of(value: f64) -> i32 {
     let step = (value.abs().min(f64::MAX).ln() / GROWTH.ln()).round() as i32;
     if value == 0.0 { 0 } else { (step + OFFSET) * 1f64.copysign(value) as i32 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_sketches_add_up_to_the_percentiles_of_their_values() {
+        let values =
+            [0, 0, 1, u64::MAX].into_iter().chain((0..20_000).map(|n| n * n)).collect_vec();
+        let stored = |values: &[u64]| {
+            let mut sketch = Sketch::default();
+            values.iter().for_each(|&value| sketch.add(value as f64));
+            bincode::deserialize(&bincode::serialize(&sketch).unwrap()).unwrap()
+        };
+        let (parts, mut histogram) =
+            (values.chunks(7000).map(stored).collect_vec(), Histogram::default());
+        histogram.sum(parts[..1].iter());
+        let (all, values) = (histogram.sum(parts.iter()), values.iter().sorted().collect_vec());
+        for rank in [0, 2, 3, 10_000, 19_000, values.len() - 1] {
+            let found = all.percentile(rank as f64 / (values.len() - 1) as f64).unwrap();
+            let exact = *values[rank] as f64;
+            assert!((found - exact).abs() <= 0.004 * exact + 1e-9, "{found} for {exact}");
+        }
+    }
 }

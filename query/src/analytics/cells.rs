@@ -131,24 +131,24 @@ impl<'c> Cells<'c> {
         Ok(programs)
     }
 
-    /// Gives `take` each cell whose key the filters let through, until it returns `false`.
-    /// Returns how many it read.
+    /// Gives `take` each cell whose key the filters let through, with the position of its program,
+    /// until it returns `false`. Returns how many it read.
     pub(super) async fn scan(
         &self,
         filters: &Filters,
         programs: &[Program],
         first_bit: Option<u8>,
-        mut take: impl FnMut(&Program, &Cell) -> bool,
+        mut take: impl FnMut(usize, &Cell) -> bool,
     ) -> Result<u64, QueryError> {
         let (first, last) = filters.bounds().times.into_inner();
         let lens =
             Lens { top_level_only: filters.top_level_only, first_bit: first_bit.unwrap_or(0) };
         let (end, mut read) = (last.min(i64::MAX / 2000) + 1, 0);
-        for program in programs {
+        for (position, program) in programs.iter().enumerate() {
             let mut give = async |cells: &[Cell]| {
                 read += cells.len() as u64;
                 tokio::task::consume_budget().await;
-                cells.iter().filter(|cell| cell.meets(filters)).all(|cell| take(program, cell))
+                cells.iter().filter(|cell| cell.meets(filters)).all(|cell| take(position, cell))
             };
             let (mut from, mut goes_on) = (first.max(0), true);
             while goes_on && from < end.min(self.open_from) {

@@ -101,16 +101,16 @@ async fn add_up(
     if first_bit.is_none() && grouping.counts_transactions() {
         return Ok(None);
     }
-    let has_percentiles = OF_TRANSACTIONS.map(|measure| {
-        PERCENTS.iter().any(|&it| grouping.metrics.contains(&Metric::Percentile(it, measure)))
-    });
+    let wants = |percent, measure| grouping.metrics.contains(&Metric::Percentile(percent, measure));
+    let has_percentiles =
+        OF_TRANSACTIONS.map(|measure| PERCENTS.iter().any(|&it| wants(it, measure)));
     let is_of_one_type = filters.types.len() == 1 && !grouping.has(Dimension::InstructionType);
     let (mut sums, mut histogram) = (Vec::<Sum>::new(), Histogram::default());
     let mut positions = HashMap::<Vec<Key>, usize>::default();
     let (mut is_right, mut spelling, mut first) = (true, None::<String>, None::<Slot>);
     // Cells that follow each other are mostly of one group.
     let mut latest = None;
-    let take = |Program { names, .. }: &Program, cell: &Cell| {
+    let take = |program: usize, cell: &Cell| {
         // Two types that differ only in case would each count a transaction.
         if let Some(kind) = cell.kind.as_deref().filter(|_| is_of_one_type) {
             is_right &= spelling.get_or_insert_with(|| kind.into()) == kind;
@@ -120,7 +120,7 @@ async fn add_up(
         if is_within != Some(true) {
             return is_right;
         }
-        let run = (std::ptr::from_ref(names).addr(), cell.time);
+        let (run, names) = ((program, cell.time), &programs[program].names);
         latest.take_if(|(own, _)| *own != run || grouping.has(Dimension::InstructionType));
         let (_, position) = *latest.get_or_insert_with(|| {
             let texts = [Some(&*names[0]), Some(&*names[1]), cell.kind.as_deref()];
@@ -135,7 +135,7 @@ async fn add_up(
         for (at, own) in sketches.iter_mut().enumerate().filter(|it| has_percentiles[it.0]) {
             own.push(cell.sketches[at].clone());
             if own.len() == MOST_SKETCHES {
-                *own = vec![histogram.sum(own.drain(..))];
+                *own = vec![histogram.sum(own.iter())];
             }
         }
         is_right && sums.len() <= MOST_GROUPS
@@ -146,11 +146,12 @@ async fn add_up(
     }
     let finish = |(keys, position): (Vec<Key>, usize)| {
         let Sum { mut group, sketches } = std::mem::take(&mut sums[position]);
-        for (spread, own) in group.spreads.iter_mut().zip(sketches).filter(|it| !it.1.is_empty()) {
-            let (all, ends) = (histogram.sum(own.into_iter()), spread.least.zip(spread.most));
+        for ((spread, own), measure) in group.spreads.iter_mut().zip(sketches).zip(OF_TRANSACTIONS)
+        {
+            let (all, ends) = (histogram.sum(own.iter()), spread.least.zip(spread.most));
             spread.percentiles = PERCENTS.map(|percent| {
-                let (near, (least, most)) = all.percentile(f64::from(percent) / 100.0).zip(ends)?;
-                Some(near.clamp(least as f64, most as f64))
+                let (least, most) = ends.filter(|_| wants(percent, measure))?;
+                Some(all.percentile(f64::from(percent) / 100.0)?.clamp(least as f64, most as f64))
             });
         }
         Group { keys, ..group }
@@ -186,7 +187,7 @@ pub(super) async fn survey(
     let filters = &filters.stored_in(snapshot);
     let programs = cells.programs(filters)?;
     let (mut types, mut records) = (BTreeSet::new(), 0.0);
-    let take = |_: &Program, cell: &Cell| {
+    let take = |_, cell: &Cell| {
         if is_within(cell, filters) != Some(false) {
             let (own, wanted) = (cell.spans[0], filters.slots.unwrap_or(cell.spans[0]));
             let share = (wanted.1.min(own.1) - wanted.0.max(own.0)) as f64 + 1.0;
