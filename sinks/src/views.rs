@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fjall::compaction::Leveled;
-use fjall::config::{BlockSizePolicy, PartitioningPolicy, PinningPolicy};
+use fjall::config::PartitioningPolicy;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Snapshot};
 pub use fjall::{Error as ShelfError, Slice};
 
@@ -20,9 +20,7 @@ pub(crate) const FOLDER: &str = "views";
 const CACHE_BYTES: u64 = 32 << 20;
 /// The least that the store allows. A start reads all of it.
 const JOURNAL_BYTES: u64 = 64 << 20;
-const MEMTABLE_BYTES: u64 = 8 << 20;
-/// A key that is not cached costs the read of one.
-const BLOCK_BYTES: u32 = 2 << 10;
+const MEMTABLE_BYTES: u64 = 4 << 20;
 const TABLE_BYTES: u64 = 16 << 20;
 
 /// The SQL of each view that was made at run time.
@@ -60,16 +58,14 @@ impl Shelves {
 
     /// The shelf of a view, which is empty if it had none.
     pub fn get(&self, name: &str) -> Result<Shelf, ShelfError> {
-        // Filters stay in memory for about a gigabyte of groups, and indexes for a tenth of that.
-        // Those of deeper levels are in pieces, which are read through the cache.
+        // A whole table's filter can be too large for the cache, and is then read again for each key.
+        let in_pieces = || PartitioningPolicy::new([false, true]);
         let levels = Leveled::default().with_l0_threshold(8).with_table_target_size(TABLE_BYTES);
         let options = || {
             KeyspaceCreateOptions::default()
                 .max_memtable_size(MEMTABLE_BYTES)
-                .data_block_size_policy(BlockSizePolicy::all(BLOCK_BYTES))
-                .index_block_partitioning_policy(PartitioningPolicy::new([false, false, true]))
-                .filter_block_pinning_policy(PinningPolicy::all(true))
-                .index_block_pinning_policy(PinningPolicy::all(true))
+                .filter_block_partitioning_policy(in_pieces())
+                .index_block_partitioning_policy(in_pieces())
                 .compaction_strategy(Arc::new(levels))
         };
         Ok(Shelf { keyspace: self.0.keyspace(name, options)?, snapshot: self.0.snapshot() })

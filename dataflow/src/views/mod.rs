@@ -15,7 +15,6 @@ mod partial;
 mod record;
 mod runner;
 mod stage;
-mod states;
 mod tip;
 mod writer;
 

@@ -3,17 +3,19 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use itertools::Itertools;
 use slotflow_operators::groups::{Accumulator, Bytes, State, pack, take_values, unpack};
 use slotflow_query::views::{Change, Failures, Groups, Layer, Part, Totals, View};
 use slotflow_sinks::views::{LONGEST_KEY, Shelf, Shelves};
 
 use super::graph::Graph;
-use super::states::States;
 use super::{Fault, Partial};
 
 /// With a leaf's position, begins the key that says a group has seen a distinct value.
 const SEEN: u8 = 128;
+/// Past this, the cache is cleared when the layers go to disk.
+const MOST_CACHED: usize = 20_000;
 
 /// A block's layer, and the totals after it.
 pub(super) type Step = (Arc<Layer>, Totals);
@@ -23,7 +25,8 @@ pub(super) struct Writer {
     pub(super) finalized: Groups,
     pub(super) totals: Totals,
     pub(super) recent: VecDeque<Step>,
-    states: States,
+    /// The latest state of every key in a layer, and of some others.
+    cache: HashMap<Bytes, Option<Bytes>>,
     /// There is none until the view has all of history.
     graph: Option<Graph>,
 }
@@ -36,7 +39,7 @@ impl Writer {
             finalized,
             totals,
             recent: VecDeque::new(),
-            states: States::default(),
+            cache: HashMap::default(),
             graph: None,
         }
     }
@@ -67,9 +70,11 @@ impl Writer {
         finalized.with(recent.iter().map(|(layer, _)| layer.clone()))
     }
 
-    fn get(&mut self, key: &Bytes) -> Result<Option<Bytes>, Fault> {
-        let shelf = &self.finalized.shelf;
-        self.states.get(key, || Ok(shelf.get(key)?.map(|state| state[..].into())))
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        match self.cache.get(key) {
+            Some(state) => Ok(state.clone()),
+            None => Ok(self.finalized.shelf.get(key)?.map(|state| state[..].into())),
+        }
     }
 
     /// Whether finalized blocks can change anything. Those from before a window cannot.
@@ -129,21 +134,20 @@ impl Writer {
         }
         totals.inner_failures =
             self.graph.as_ref().map(|graph| graph.failures.clone()).unwrap_or_default();
-        layer.changes().iter().for_each(|it| self.states.set(&it.key, &it.new));
+        self.cache.extend(layer.changes().iter().map(|it| (it.key.clone(), it.new.clone())));
         self.recent.push_back((layer.into(), totals));
         Ok(())
     }
 
     /// The changes of one leaf, with the groups that leave its window.
     fn merge(
-        &mut self,
+        &self,
         part: usize,
         groups: &[(Bytes, State)],
         totals: &mut Totals,
         changes: &mut Vec<Change>,
     ) -> Result<(), Fault> {
-        let view = self.view.clone();
-        let Part::Leaf { reducer, cutoff, .. } = &view.parts[part] else { return Ok(()) };
+        let Part::Leaf { reducer, cutoff, .. } = &self.view.parts[part] else { return Ok(()) };
         let in_part = |key: &[u8]| [&[part as u8], key].concat();
         let mut first = Vec::new();
         if let Some(cutoff) = cutoff {
@@ -185,22 +189,22 @@ impl Writer {
 
     /// Gives each distinct value a key of its own, so that a group's state stays small.
     fn set_values_apart(
-        &mut self,
+        &self,
         key: &[u8],
         state: &mut State,
         totals: &mut Totals,
         changes: &mut Vec<Change>,
     ) -> Result<(), Fault> {
         for (function, value) in take_values(state) {
-            let parts = [&[SEEN + key[0]], &key[1..], &(function as u16).to_be_bytes(), &value];
-            let seen: Bytes = parts.concat().into();
+            let seen =
+                [&[SEEN + key[0]], &key[1..], &(function as u16).to_be_bytes(), &value].concat();
             if seen.len() > LONGEST_KEY {
                 totals.failures.add(1, Failures::TOO_LONG);
             } else if let Accumulator::Distinct { elsewhere, .. } = &mut state[function]
                 && self.get(&seen)?.is_none()
             {
                 *elsewhere += 1;
-                changes.push(Change { key: seen, old: None, new: Some(Bytes::default()) });
+                changes.push(Change { key: seen.into(), old: None, new: Some(Bytes::default()) });
             }
         }
         Ok(())
@@ -209,7 +213,7 @@ impl Writer {
     /// Takes the top block back.
     pub(super) fn pop(&mut self) -> Result<(), Fault> {
         let Some((layer, _)) = self.recent.pop_back() else { return Ok(()) };
-        layer.changes().iter().for_each(|it| self.states.set(&it.key, &it.old));
+        self.cache.extend(layer.changes().iter().map(|it| (it.key.clone(), it.old.clone())));
         if let Some(graph) = &mut self.graph {
             graph.advance(&layer, -1, &|| Self::processed(&self.finalized, &self.recent))?;
         }
@@ -248,17 +252,18 @@ impl Writer {
         let changes = all.changes().iter().map(|change| (&*change.key, change.new.as_deref()));
         shelves.write(shelf, changes.chain([(key, Some(value))]))?;
         layers.clear();
-        let recent = self.recent.iter().flat_map(|(layer, _)| layer.changes());
-        self.states.trim(recent.map(|change| (&change.key, &change.new)));
+        if self.cache.len() > MOST_CACHED {
+            let recent = self.recent.iter().flat_map(|(layer, _)| layer.changes());
+            self.cache.clear();
+            self.cache.extend(recent.map(|change| (change.key.clone(), change.new.clone())));
+        }
         Ok(())
     }
 
     /// Roughly the memory that it holds.
     pub(super) fn bytes(&self) -> usize {
         let recent: usize = self.recent.iter().map(|(layer, _)| layer.bytes()).sum();
-        self.unflushed()
-            + recent
-            + self.states.bytes()
-            + self.graph.as_ref().map_or(0, Graph::bytes)
+        let cache = self.cache.capacity() * size_of::<(Bytes, Bytes)>();
+        self.unflushed() + recent + cache + self.graph.as_ref().map_or(0, Graph::bytes)
     }
 }

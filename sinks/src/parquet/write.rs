@@ -54,7 +54,7 @@ fn layout(table: Table, column: &str) -> (Option<Encoding>, Compression) {
         (_, "pre" | "post" | "amount" | "price") => (Some(Encoding::PLAIN), Compression::LZ4_RAW),
         (_, "signature" | "cosignatures" | "blockhash" | "parent_hash" | "lookups")
         | (_, "data" | "message" | "frames" | "raw" | "return_data" | "args" | "uri")
-        | (_, "pre_amount" | "post_amount" | "pre_balances" | "post_balance") => {
+        | (_, "failure_log" | "pre_amount" | "post_amount" | "pre_balances" | "post_balance") => {
             (Some(Encoding::PLAIN), zstd)
         }
         _ => (None, Compression::UNCOMPRESSED),
