@@ -209,3 +209,23 @@ async fn groups_page_by_a_metric_as_of_their_first_page_also_across_a_restart() 
         groups(&records(&server, &chain).await.iter().collect_vec(), &by, &[]).len()
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cursor_of_groups_is_refused_once_its_answer_cannot_be_had_again() {
+    let ((_, chain), geyser, folder) = (january(7, 3), Geyser::start().await, Folder::new());
+    let mut server = folder.run(&geyser.source()).await;
+    geyser.finalize(&[chain[0].clone(), chain[2].clone()]).await;
+    server.settle(&chain[2]).await;
+    let query = "query ($after: String) { transactions(groupBy: [INSTRUCTION_TYPE], metrics: [COUNT],
+        sort: {field: COUNT, direction: DESC}, pagination: {first: 2, after: $after}) { pageInfo { endCursor } } }";
+    let (_, page) = server.graphql(query, json!({})).await;
+    let next = json!({"after": page["data"]["transactions"]["pageInfo"]["endCursor"]});
+    geyser.finalize(&chain[1..2]).await;
+    server.reach("/gaps", json!([])).await;
+    server.settle(&chain[2]).await;
+    assert_eq!(server.graphql(query, next.clone()).await.1["errors"], Value::Null, "it is kept");
+
+    server.terminate().await;
+    let (_, refusal) = folder.run(&geyser.source()).await.graphql(query, next).await;
+    assert!(refusal["errors"].to_string().contains("history has changed"), "{refusal}");
+}

@@ -42,7 +42,10 @@ pub(super) enum GroupOrder {
 }
 
 #[derive(Serialize, Deserialize)]
-struct GroupPlace(Option<Figure>, Vec<Key>, Option<(Digest, Slot)>);
+struct GroupPlace(Option<Figure>, Vec<Key>, Option<Pin>);
+
+/// The answer that pages are of: its version and slot, and a sum over its groups' records.
+type Pin = ((Digest, Slot), u64);
 
 /// Writes and reads the cursors of one order, and no other's.
 struct Cursors(u64);
@@ -114,7 +117,13 @@ impl Asker<'_> {
         grouping.metrics.extend(metric);
         let earlier = after.as_ref().or(before.as_ref()).and_then(|place| place.2);
         let question = Question { filters, shape: Shape::Groups(grouping) };
-        let reply = self.ask(&question, earlier).await?;
+        let reply = self.ask(&question, earlier.map(|pin| pin.0)).await?;
+        let of_group = |it: &Group| key_of(&format!("{:?} {}", it.keys, it.records));
+        let checksum = || reply.outcome.groups().iter().map(of_group).fold(0, u64::wrapping_add);
+        if earlier.is_some_and(|pin| pin.1 != checksum()) {
+            let why = "history has changed under the cursor: begin again from the first page";
+            return Err(Refusal::Input("pagination", why.into()));
+        }
 
         let compare = |a: (Option<Figure>, &[Key]), b: (Option<Figure>, &[Key])| {
             let first = match order {
@@ -139,8 +148,8 @@ impl Asker<'_> {
             false => end = end.min(start + paging.size),
         }
         self.session.reserve(all[start..end].iter().map(|(_, group)| group.bytes()).sum())?;
-        let pin = metric.and(reply.slot).map(|slot| (reply.version, slot));
-        if pin.is_some() && end - start < all.len() {
+        let pin = earlier.or_else(|| Some(((reply.version, metric.and(reply.slot)?), checksum())));
+        if pin.is_some() && earlier.is_none() && end - start < all.len() {
             self.planner()?.0.keep(&question, &reply).await;
         }
         let item = |&(figure, group): &(_, &Group)| {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
-use slotflow_chain::{Commitment, Slot};
+use slotflow_chain::{Commitment, Slot, SlotSet};
 use slotflow_query::analytics::{
     Analytics, Cost, Digest, Dimension, Figure, Filters, Gate, Group, Grouping, MOST_GROUPS,
     Measure, Metric, Outcome, Question, Reply, Shape,
@@ -153,8 +153,11 @@ impl Asker<'_> {
             None => analytics.ask(snapshot, question, self).await?,
         };
         self.note(|note| {
-            (note.is_answered, note.slot, note.first) = (true, reply.slot, reply.first);
-            note.gaps = reply.gaps.iter().map(|&gap| gap.into()).collect();
+            (note.is_answered, note.slot, note.first) =
+                (true, reply.slot, note.first.max(reply.first));
+            let known = note.gaps.iter().map(|&gap| gap.into()).chain(reply.gaps.iter().copied());
+            let gaps = SlotSet::from(known.collect::<Vec<_>>());
+            note.gaps = gaps.intervals().map(Into::into).collect();
             note.cached &= reply.is_cached;
             match &reply.outcome.view {
                 Some(view) => _ = note.views.insert(view.clone()),

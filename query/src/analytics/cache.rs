@@ -126,6 +126,8 @@ impl Cache {
             .weight_capacity(LOCAL_BYTES)
             // An answer must fit in one.
             .shards(4)
+            // Outdated answers stay until they are pushed out, and must leave room for new ones.
+            .hot_allocation(0.5)
             .build()
             .expect("both capacities are given");
         Self {

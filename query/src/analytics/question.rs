@@ -178,7 +178,8 @@ pub struct Group {
     pub keys: Vec<Key>,
     /// The first of its transactions' errors in the order of text.
     pub error: Option<Box<str>>,
-    pub(super) records: u64,
+    /// How many it has.
+    pub records: u64,
     pub(super) transactions: u64,
     /// One for each measure.
     pub(super) spreads: [Spread; 3],
