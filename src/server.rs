@@ -8,6 +8,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
 use slotflow_api::{BUCKETS, Services};
 use slotflow_dataflow::history::History;
 use slotflow_dataflow::live::Live;
+use slotflow_operators::live::{Edit, Watchlists, read_addresses};
 use slotflow_query::analytics::Analytics;
 use slotflow_sinks::redis::Redis;
 use slotflow_sources::ingest::{Ingest, Source};
@@ -58,9 +59,15 @@ impl Server {
         let mut extensions = Extensions::new(plugins);
         let decoders = extensions.decoders.clone();
         let idls = Idls::read(config.idls).serve(decoders.clone());
-        let (mut storage, mut lookups) = (None, None);
+        let (mut storage, mut lookups, watchlists) = (None, None, Watchlists::default());
+        let retention = config.store.as_ref().map(|store| store.retention).unwrap_or_default();
         if let Some(store) = config.store.filter(|_| !relay_only) {
             let (folder, opened) = (store.path.clone(), store.open().await?);
+            for (name, text) in slotflow_sinks::watchlists::load(&folder)? {
+                read_addresses(&text)
+                    .and_then(|all| watchlists.edit(&name, Edit::Replace(all), |_| Ok(())))
+                    .with_context(|| format!("the watchlist {name} in {}", folder.display()))?;
+            }
             extensions.directory = tokens::directory(config.tokens, &folder);
             let accounts = config.sources.iter().find_map(|(_, source)| match source {
                 Source::Rpc(rpc) => rpc.accounts.clone(),
@@ -84,8 +91,11 @@ impl Server {
             say(&format!("listening on http://{address}, storing {stores}"));
         }
 
-        let live =
-            Live::start(config.sources.iter().map(|(name, _)| name.clone()).collect(), &decoders)?;
+        let live = Live::start(
+            config.sources.iter().map(|(name, _)| name.clone()).collect(),
+            &decoders,
+            &watchlists,
+        )?;
         let stored = storage.as_ref().map(|storage| storage.coverage.clone()).unwrap_or_default();
         let ingest = Ingest::new(config.sources, config.filter.clone(), stored);
         let Serving { access, limits, cache, redis: address_of_redis } = config.serving;
@@ -113,6 +123,10 @@ impl Server {
             limits,
             redis,
             disk: storage.as_ref().map(|storage| storage.disk.clone()),
+            retention,
+            used_idls: storage.as_ref().map(|storage| storage.used_idls.clone()),
+            sightings: Default::default(),
+            watchlists,
         };
         Ok(Self { address, listener, services, ingest, storage, lookups, stop })
     }
@@ -121,6 +135,7 @@ impl Server {
     pub async fn run(self) -> anyhow::Result<()> {
         let Self { listener, services, ingest, storage, lookups, stop, .. } = self;
         let (live, stop_serving) = (services.live.clone(), CancellationToken::new());
+        let sightings = services.sightings.clone();
         let api = tokio::spawn(slotflow_api::serve(listener, services, stop_serving.clone()));
         let (history, shortage, keeper, _queries) = match storage {
             Some(Storage { history, shortage, keeper, queries, .. }) => {
@@ -133,6 +148,8 @@ impl Server {
         let (graph, stopped) = (live.clone(), stop.clone().cancelled_owned());
         let consume = async move |events: Vec<_>| {
             let blocks = history.as_ref().map(|history| (history, History::select(&events)));
+            // Whoever is sent a transaction must be able to look it up.
+            history.iter().for_each(|_| sightings.note(&events));
             graph.feed(events).await;
             if let Some((history, blocks)) = blocks {
                 history.feed(blocks).await;

@@ -12,6 +12,7 @@ use slotflow_operators::decode::Decoders;
 use slotflow_query::views::{Defined, define};
 use slotflow_query::{Catalog, Directory, Engine};
 use slotflow_sinks::clickhouse::ClickHouseStore;
+use slotflow_sinks::idls::UsedIdls;
 use slotflow_sinks::journal::{Entry, Journal};
 use slotflow_sinks::parquet::{self, ParquetError, ParquetStore};
 use slotflow_sinks::{Committed, Disk, Sink, Store};
@@ -42,6 +43,7 @@ pub struct Storage {
     pub engine: Arc<Engine>,
     pub history: History,
     pub redecoding: Redecoding,
+    pub used_idls: Arc<UsedIdls>,
     pub views: ViewControl,
     pub shortage: Shortage,
     pub keeper: JoinHandle<Result<(), HistoryError>>,
@@ -139,12 +141,14 @@ impl Opened {
         let ((must_wait, when_waiting), (lost, when_lost)) =
             (watch::channel(false), mpsc::unbounded_channel());
         let (views, thread) = ViewControl::start(engine.clone(), &path, views).await?;
+        let used_idls = Arc::new(UsedIdls::open(&path)?);
         let disk = Disk { folder: path, reserve: min_free };
         let (history, keeper) = History::new(Setup {
             journal,
             store,
             sinks,
             redecoding: redecoding.clone(),
+            used_idls: used_idls.clone(),
             disk: disk.clone(),
             retention,
             views: (views.clone(), thread),
@@ -159,6 +163,7 @@ impl Opened {
             engine,
             history,
             redecoding,
+            used_idls,
             views,
             shortage,
             keeper: tokio::spawn(keeper),

@@ -5,6 +5,7 @@
 
 mod analytics;
 mod guard;
+mod history;
 mod http;
 mod server;
 mod time;
@@ -18,10 +19,12 @@ use slotflow_dataflow::history::Redecoding;
 use slotflow_dataflow::live::Live;
 use slotflow_dataflow::views::ViewControl;
 use slotflow_operators::decode::Decoders;
+use slotflow_operators::live::{Sightings, Watchlists};
 use slotflow_query::Engine;
 use slotflow_query::analytics::Analytics;
-use slotflow_sinks::Disk;
+use slotflow_sinks::idls::UsedIdls;
 use slotflow_sinks::redis::Redis;
+use slotflow_sinks::{Disk, Retention};
 use slotflow_sources::{SourceMonitor, ingest::Progress};
 use tokio::sync::watch;
 
@@ -62,4 +65,12 @@ pub struct Services {
     pub redis: Option<Arc<Redis>>,
     /// The disk of the store, if there is one.
     pub disk: Option<Disk>,
+    /// How much history is kept.
+    pub retention: Retention,
+    /// Which IDLs decoded the stored blocks, if there is a store.
+    pub used_idls: Option<Arc<UsedIdls>>,
+    /// The transactions that history does not show.
+    pub sightings: Arc<Sightings>,
+    /// The lists of addresses that subscribers can follow.
+    pub watchlists: Watchlists,
 }

@@ -8,7 +8,9 @@ pub const fn address(text: &str) -> Address {
 }
 
 /// The System program.
-pub const SYSTEM: Address = address("11111111111111111111111111111111");
+pub const SYSTEM: Address = address(SYSTEM_TEXT);
+/// The same, as rows have it.
+pub const SYSTEM_TEXT: &str = "11111111111111111111111111111111";
 /// SPL Token.
 pub const TOKEN: Address = address("TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA");
 /// Token-2022.

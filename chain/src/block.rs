@@ -11,7 +11,7 @@ use crate::{Filter, RawTransaction, Slot};
 pub type BlockHash = Arc<str>;
 
 /// All that is known of a block apart from its transactions.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlockHeader {
     /// The block's slot.
     pub slot: Slot,

@@ -11,6 +11,7 @@ mod filter;
 mod keep;
 pub mod mentions;
 pub mod protobuf;
+pub mod receivers;
 pub mod rows;
 mod slots;
 pub mod tables;

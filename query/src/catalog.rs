@@ -106,11 +106,13 @@ impl Held {
 pub struct Snapshot {
     /// The slots that it accounts for, and those that it should.
     pub extent: Extent,
+    /// The highest slots that were finalized, and confirmed, when it was taken.
+    pub settled: [Option<Slot>; 2],
     /// When its first block was, in Unix seconds.
     pub(crate) first_time: Option<i64>,
     pub(crate) keep: Arc<Keep>,
     pub(crate) committed: Arc<Committed>,
-    unstored: Vec<Arc<Unstored>>,
+    pub(crate) unstored: Vec<Arc<Unstored>>,
     recent: Vec<(Arc<BlockHeader>, Arc<BlockRows>)>,
     pub(crate) views: Arc<Views>,
     /// How many of the table feed's deltas it reflects.
@@ -123,6 +125,7 @@ impl Snapshot {
     pub fn of_store(committed: Arc<Committed>) -> Self {
         Self {
             extent: Extent::default(),
+            settled: [None; 2],
             first_time: None,
             keep: Arc::default(),
             committed,
@@ -341,8 +344,10 @@ impl Catalog {
             state.recent.range(..state.recent_count(commitment)).cloned().collect();
         let mut extent = state.finalized.clone();
         recent.iter().for_each(|(header, _)| extent.insert(header.covers()));
+        let confirmed = state.recent.range(..state.confirmed).next_back().map(|it| it.0.slot);
         Snapshot {
             extent,
+            settled: [state.finalized.last(), confirmed.or(state.finalized.last())],
             first_time: state
                 .coverage
                 .first_time()

@@ -67,6 +67,12 @@ impl Directory {
             .map(|(mint, _)| mint.into())
     }
 
+    /// The symbol of such a mint. Anyone can give any symbol on the chain, so those do not count.
+    pub fn symbol_of(&self, mint: &str) -> Option<&str> {
+        let known = || WELL_KNOWN.iter().find(|known| known.0 == mint).map(|known| known.2);
+        self.listed.get(mint).map(String::as_str).or_else(known)
+    }
+
     /// All that RPC has said.
     pub fn answers(&self) -> Vec<(String, Answer)> {
         self.state.lock().answers.clone().into_iter().collect()

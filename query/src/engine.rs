@@ -20,6 +20,7 @@ use slotflow_sinks::clickhouse::Budget;
 use tokio::runtime::Handle;
 
 use crate::dialect::plan;
+use crate::lookup::Headings;
 use crate::planner::Planner;
 use crate::scan::{Bounds, Reading};
 use crate::views::{Folds, ViewTable};
@@ -59,6 +60,7 @@ pub struct Engine {
     catalog: Arc<Catalog>,
     pub(crate) planner: Arc<Planner>,
     pub(crate) folds: Folds,
+    pub(crate) headings: Headings,
     runtime: Handle,
 }
 
@@ -66,7 +68,7 @@ impl Engine {
     /// An engine that runs its queries on `runtime`.
     pub fn new(catalog: Arc<Catalog>, runtime: Handle) -> Result<Self, QueryError> {
         let (planner, folds) = (Arc::new(Planner::new(&catalog)?), Folds::default());
-        Ok(Self { planner, folds, catalog, runtime })
+        Ok(Self { planner, folds, headings: Headings::default(), catalog, runtime })
     }
 
     /// The catalog that it reads.

@@ -8,14 +8,14 @@ use datafusion::common::Result;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use itertools::Itertools;
-use slotflow_chain::mentions::{MALFORMED, Position, key_of};
+use slotflow_chain::mentions::{MALFORMED, Position};
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Block, Slot, rows};
 use slotflow_operators::rows::rebuild;
 use slotflow_sinks::Contents;
 use slotflow_sinks::clickhouse::Reader;
 
-use crate::pushdown::quote;
+use crate::lookup::Walk;
 use crate::scan::external;
 use crate::{QueryError, Snapshot};
 
@@ -24,7 +24,7 @@ const TRANSACTIONS: usize = 4096;
 pub(crate) const SLOTS: Slot = 512;
 const SLOTS_BY_INDEX: Slot = 8192;
 /// Each address costs a search of the index in every read.
-const MOST_ADDRESSES: usize = 2000;
+pub const MOST_ADDRESSES: usize = 2000;
 
 /// The columns that every table of transactions begins with.
 const PLACE: [usize; 2] = [0, 2];
@@ -114,50 +114,20 @@ impl Snapshot {
         slots: RangeInclusive<Slot>,
         addresses: Option<&[String]>,
     ) -> Result<Vec<Position>> {
-        let places = match (&self.committed.contents, addresses) {
-            (Contents::Parquet(manifest), Some(addresses)) => {
-                let keys = addresses
-                    .iter()
-                    .map(String::as_str)
-                    .chain([MALFORMED])
-                    .map(key_of)
-                    .collect_vec();
-                let found = manifest.positions(&keys, slots, false).map_err(external)?;
-                return found.take(TRANSACTIONS + 1).try_collect().map_err(external);
-            }
-            (Contents::ClickHouse(reader), Some(addresses)) if self.is_stored(&slots) => {
-                let list = format!(
-                    "CAST([{}], 'Array(String)')",
-                    addresses.iter().map(|text| quote(text.as_bytes())).join(", ")
-                );
-                let owners = Table::TokenBalances
-                    .indexed()
-                    .iter()
-                    .map(|column| format!("has({list}, {column})"));
-                let each = [
-                    (Table::Transactions, format!("hasAny(accounts, {list})")),
-                    (Table::Transactions, "malformed IS NOT NULL".into()),
-                    (Table::TokenBalances, owners.format(" OR ").to_string()),
-                ];
-                let each = each.map(|(table, filter)| {
-                    format!("{} AND ({filter})", select(reader, table, &slots, &PLACE))
-                });
-                let sql = format!(
-                    "SELECT DISTINCT * FROM ({}) ORDER BY slot, tx_index LIMIT {}",
-                    each.join(" UNION ALL "),
-                    TRANSACTIONS + 1
-                );
-                fetch(reader, &sql, Table::Transactions, &PLACE).await?
-            }
-            _ => self.read_stored(Table::Transactions, slots, None, &PLACE).await?,
-        };
+        if let Some(addresses) = addresses {
+            let texts = addresses.iter().map(String::as_str).chain([MALFORMED]);
+            let walk = Walk::new(texts, (*slots.start(), 0)..=(*slots.end(), u32::MAX), false);
+            let leads = self.stored_leads(&walk, TRANSACTIONS + 1).await?;
+            return Ok(leads.into_iter().map(|(position, _)| position).collect());
+        }
+        let places = self.read_stored(Table::Transactions, slots, None, &PLACE).await?;
         let positions = places.iter().flat_map(|rows| {
             rows::slots(rows).iter().copied().zip(rows::tx_indexes(rows).iter().copied())
         });
         Ok(positions.k_smallest(TRANSACTIONS + 1).collect())
     }
 
-    fn is_stored(&self, slots: &RangeInclusive<Slot>) -> bool {
+    pub(crate) fn is_stored(&self, slots: &RangeInclusive<Slot>) -> bool {
         self.committed.coverage.last() >= Some(*slots.start())
     }
 
@@ -180,6 +150,12 @@ impl Snapshot {
             (Contents::ClickHouse(reader), _) => {
                 let mut sql = select(reader, table, &slots, columns);
                 sql.extend(only.map(|only| {
+                    if table == Table::Blocks {
+                        return format!(
+                            " AND slot IN [{}]",
+                            only.iter().map(|it| it.0).format(", ")
+                        );
+                    }
                     let pairs = only.iter().map(|(slot, index)| format!("({slot}, {index})"));
                     format!(" AND (slot, tx_index) IN [{}]", pairs.format(", "))
                 }));

@@ -7,21 +7,22 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::durable::{At, DiskError, remove_if_present, sync_folder};
-use crate::{journal, views};
+use crate::{idls, journal, views, watchlists};
 
 /// In the order that they must be put in place, if that can be cut short.
-pub(crate) const NAMES: [&str; 3] = [journal::FOLDER, views::DEFINITIONS, views::FOLDER];
+pub(crate) const NAMES: [&str; 5] =
+    [journal::FOLDER, idls::FOLDER, watchlists::FOLDER, views::DEFINITIONS, views::FOLDER];
 const MOST_ROUNDS: usize = 1000;
 
 /// Each folder, and each file with its size and when it was last written.
 type Listing = BTreeMap<PathBuf, Option<(u64, SystemTime)>>;
 
-/// Copies the views as they are at one moment, and then the journal, to an empty folder. With what
+/// Copies all else as it is at one moment, and then the journal, to an empty folder. With what
 /// the store has committed after that, those are a store as a crash would leave it.
 pub fn views_and_journal(from: &Path, to: &Path) -> Result<(), DiskError> {
     let mut copied = Listing::new();
     for round in 1.. {
-        let now = list(from, &[views::DEFINITIONS, views::FOLDER])?;
+        let now = list(from, &NAMES[1..])?;
         if now == copied {
             break;
         } else if round == MOST_ROUNDS {

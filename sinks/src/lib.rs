@@ -6,6 +6,7 @@
 pub mod clickhouse;
 pub mod copy;
 mod durable;
+pub mod idls;
 pub mod journal;
 pub mod parquet;
 pub mod redis;
@@ -14,6 +15,7 @@ mod sink;
 mod space;
 mod store;
 pub mod views;
+pub mod watchlists;
 
 pub use durable::{DiskError, read_json, write_json};
 pub use rewrite::{Next, Rewrite};

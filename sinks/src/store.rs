@@ -106,7 +106,8 @@ impl Contents {
     pub fn decoding(&self, current: u64) -> String {
         match self {
             Self::Parquet(manifest) => manifest.decoding(current),
-            Self::ClickHouse(reader) => reader.decoded.clone(),
+            Self::ClickHouse(reader) if reader.lineage.0 == Some(current) => String::new(),
+            Self::ClickHouse(reader) => reader.lineage.1.clone(),
         }
     }
 

@@ -26,7 +26,8 @@ fn promise_5_damaged_bytes_give_a_row_and_a_valid_payload() {
         group.instructions.iter_mut().for_each(|call| call.stack_height = None);
     }
     let registry = Decoders::default().current();
-    let (mut feeds, mut builder) = (Feeds::new(&Default::default()), RowBuilder::default());
+    let (mut feeds, mut builder) =
+        (Feeds::new(&Default::default(), &Default::default()), RowBuilder::default());
     feeds.subscribe(
         Feed::Spray,
         (),

@@ -68,7 +68,7 @@ async fn a_store_of_each_format_opens_whole() {
             assert_eq!(server.rows(&lookup).await, [json!({"slot": chain[0].meta.slot})]);
             let said = folder.output(&["verify", "config.yaml"]).await;
             assert!(
-                said.contains("0 faults, 0 gaps") && said.contains("compared 12 views"),
+                said.contains("0 faults, 0 gaps") && said.contains("compared 13 views"),
                 "{said}"
             );
 
@@ -77,7 +77,7 @@ async fn a_store_of_each_format_opens_whole() {
                 server.get(&format!("/views/{}", view["name"].as_str().unwrap())).await;
             }
             let filled = server.metric("slotflow_view_slots_filled_total").await;
-            assert_eq!(filled, Some(12.0 * (chain[2].meta.slot - chain[1].meta.slot) as f64));
+            assert_eq!(filled, Some(13.0 * (chain[2].meta.slot - chain[1].meta.slot) as f64));
         }
     }
 }

@@ -4,10 +4,14 @@
 //! services that they need. "Promise N" refers to the list in `docs/architecture.md`.
 
 mod access;
+mod account_pages;
+mod account_routes;
+mod account_state;
 mod analytics;
 mod analytics_pages;
 mod analytics_rest;
 mod candles;
+mod client;
 mod commands;
 mod config;
 mod crash;
@@ -42,3 +46,4 @@ mod transfers;
 mod upkeep;
 mod view_chains;
 mod views;
+mod watchlists;

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::access::{IDLE, LIMITED, header, tiers};
-use crate::support::{Folder, Geyser, OwnClickHouse, Redis, Server, blocks, eventually};
+use crate::idls::{order, shop, shop_file};
+use crate::support::{Backend, Folder, Geyser, OwnClickHouse, Redis, Server, blocks, eventually};
 
 async fn health(server: &Server, service: &str, state: &str) -> Value {
     let check = async || {
@@ -127,4 +128,27 @@ async fn rollups_answer_while_clickhouse_is_down() {
         failed.json::<Value>().await.unwrap(),
         json!({"error": "Internal server error", "message": "cannot read history"})
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replicas_whose_history_was_decoded_otherwise_share_no_answer() {
+    for backend in Backend::BOTH {
+        let (redis, mut chain, mut answers) = (Redis::start().await, blocks(1, 1, 3), Vec::new());
+        order("alice", true, &[]).add_to(&mut chain[0]);
+        for first_idl in ["idl/notes.txt".into(), shop_file(), shop_file()] {
+            let (folder, geyser) = (Folder::new(), Geyser::start().await);
+            let config = geyser.source() + &backend.store() + &redis.config() + "idls: idl";
+            folder.write(&first_idl, shop().to_string());
+            let mut server = folder.run(&config).await;
+            geyser.finalize(&chain).await;
+            server.reach("/store/committed", chain[0].meta.slot).await;
+            server.terminate().await;
+            folder.write(&shop_file(), shop().to_string());
+            let server = folder.run(&config).await;
+            health(&server, "redis", "up").await;
+            let reply = server.get("/api/v1/transactions?limit=100").await;
+            answers.push((reply["cached"] == true, reply.to_string().contains("place_order")));
+        }
+        assert_eq!(answers, [(false, false), (false, true), (true, true)], "{backend:?}");
+    }
 }

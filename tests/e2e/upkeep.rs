@@ -249,7 +249,7 @@ async fn verify_finds_a_view_that_differs_from_its_sql_and_none_where_sql_leaves
         (format!("views:\n  {}", open.join("\n  ")), Folder::new(), Folder::new());
     store(&own, &views, &[&spaced(3, 1)]).await;
     let said = own.output(&["verify", "config.yaml"]).await;
-    assert!(said.contains("compared 16 views"), "{said}");
+    assert!(said.contains("compared 17 views"), "{said}");
 
     let mut chain = spaced(3, 1);
     sell_sol(&mut chain[1], 2_000_000_000, 300_000_000);

@@ -116,7 +116,7 @@ async fn promise_3_each_construct_equals_its_sql_through_forks_late_blocks_and_r
 /// `slotflow verify` agrees, on these views and the nine that are built in.
 async fn assert_verified(folder: &Folder, views: usize) {
     let said = folder.output(&["verify", "config.yaml"]).await;
-    assert!(said.contains(&format!("compared {} views", views + 11)), "{said}");
+    assert!(said.contains(&format!("compared {} views", views + 12)), "{said}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

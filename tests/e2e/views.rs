@@ -19,7 +19,7 @@ async fn loaded(keys: &str) -> (Folder, Geyser, Server) {
 async fn the_built_in_views_and_those_of_the_config_equal_their_sql() {
     let (_folder, _geyser, server) = loaded("views: {fees: fees.sql, fees_by_minute: false}").await;
     let listed = server.get("/views").await["views"].take();
-    assert_eq!(listed.as_array().unwrap().len(), 11);
+    assert_eq!(listed.as_array().unwrap().len(), 12);
     for view in listed.as_array().unwrap() {
         let (name, sql) = (view["name"].as_str().unwrap(), view["sql"].as_str().unwrap());
         assert!(!server.assert_view(name, sql, "confirmed").await.is_empty(), "{name}");

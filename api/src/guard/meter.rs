@@ -24,6 +24,8 @@ const TIERS: [(f64, &str); 5] = [
     (f64::MAX, "cost1000"),
 ];
 const SCORE_OF_A_SECOND: f64 = 100.0;
+/// In the cheapest tier, this many requests for account history cost as much as one other.
+const LOOKUPS_IN_ONE: u64 = 5;
 const MOST_AT_ONCE: usize = 64;
 const LONGEST_LOGGED: usize = 2000;
 
@@ -45,6 +47,7 @@ pub struct Limits {
 pub(crate) struct Meter {
     guard: Arc<Guard>,
     client: Client,
+    is_lookup: bool,
     bill: Mutex<Bill>,
 }
 
@@ -71,8 +74,8 @@ pub(crate) fn tier_name(score: f64, limits: &Limits) -> &'static str {
 }
 
 impl Meter {
-    pub(super) fn new(guard: Arc<Guard>, client: Client) -> Self {
-        Self { guard, client, bill: Mutex::default() }
+    pub(super) fn new(guard: Arc<Guard>, client: Client, is_lookup: bool) -> Self {
+        Self { guard, client, is_lookup, bill: Mutex::default() }
     }
 
     pub(crate) fn score(&self) -> f64 {
@@ -97,7 +100,8 @@ impl Meter {
 
     fn limit(&self) -> Option<u64> {
         let limits = self.guard.services.limits.per_minute.filter(|_| !self.client.is_admin)?;
-        Some(limits[tier(self.score())].into())
+        let tier = tier(self.score());
+        Some(u64::from(limits[tier]) * if self.is_lookup && tier == 0 { LOOKUPS_IN_ONE } else { 1 })
     }
 
     /// Pays what its score so far comes to. Returns whether it may go on.

@@ -26,7 +26,8 @@ pub(crate) use self::meter::{Meter, rounded, tier_name};
 use crate::Services;
 use crate::http::Failure;
 
-const FREE: [&str; 6] = ["", "/status", "/health", "/metrics", "/views", "/swagger.json"];
+const FREE: [&str; 7] =
+    ["", "/status", "/health", "/v2/health", "/metrics", "/views", "/swagger.json"];
 const CORRELATION: HeaderName = HeaderName::from_static("x-correlation-id");
 const LONGEST_CORRELATION: usize = 128;
 const SLOW: Duration = Duration::from_secs(2);
@@ -88,7 +89,9 @@ impl Guard {
         let (path, is_preflight) = (route(request.uri()), request.method() == Method::OPTIONS);
         // Pages of other sites may read the chain's data, and not how the server is set up.
         let is_shared = !path.starts_with("/admin")
-            && (!FREE.contains(&path) || ["/health", "/swagger.json"].contains(&path));
+            && !path.starts_with("/watchlists")
+            && (!FREE.contains(&path)
+                || ["/health", "/v2/health", "/swagger.json"].contains(&path));
         let mut response = match is_preflight {
             true => StatusCode::NO_CONTENT.into_response(),
             false => {
@@ -122,7 +125,7 @@ impl Guard {
         if FREE.contains(&route(&uri)) || crate::websocket::is_asked_for(&request) {
             return handle(request).await;
         }
-        let meter = Arc::new(Meter::new(self.clone(), client));
+        let meter = Arc::new(Meter::new(self.clone(), client, uri.path().starts_with("/v2/")));
         request.extensions_mut().insert(meter.clone());
         let response = if self.is_short_of_memory() && !client.is_admin {
             let why = "the server is short of memory: try again later";

@@ -71,7 +71,7 @@ fn suggest(services: Arc<Services>, client: Client) -> Result<Response, Failure>
     Ok(warp::reply::json(&reply).into_response())
 }
 
-fn admit(services: &Services, client: Client) -> Result<(), Failure> {
+pub(super) fn admit(services: &Services, client: Client) -> Result<(), Failure> {
     if services.access.admin_key.is_none() {
         return Err(Failure::new(
             StatusCode::FORBIDDEN,

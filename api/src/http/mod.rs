@@ -5,8 +5,10 @@ mod candles;
 mod encode;
 mod failure;
 mod openapi;
+mod parameters;
 mod reads;
 mod status;
+mod watchlists;
 
 use std::sync::Arc;
 
@@ -22,8 +24,10 @@ pub(crate) use self::candles::candle_read;
 pub(crate) use self::encode::Format;
 pub(crate) use self::encode::{rows_as_json, write_rows};
 pub(crate) use self::failure::Failure;
+pub(crate) use self::parameters::Parameters;
+pub(crate) use self::status::is_down;
 use crate::websocket::rpc::{LARGEST_REQUEST, Session};
-use crate::{Services, analytics};
+use crate::{Services, analytics, history};
 
 pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
     let json_rpc = warp::path::end().and(warp::post()).and(body(LARGEST_REQUEST)).map(
@@ -45,6 +49,11 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
             .unify()
             .or(analytics::routes(services.clone()))
             .unify()
+            .or(history::routes(services.clone()))
+            .unify()
+            .boxed()
+            .or(watchlists::routes(services.clone()))
+            .unify()
             .or(admin::routes(services.clone()))
             .unify()
             .or(openapi::route())
@@ -60,23 +69,24 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
 
 /// The request's body, unless it is over `limit`. warp's own limit refuses chunked bodies.
 pub(crate) fn body(limit: usize) -> BoxedFilter<(Result<Vec<u8>, Failure>,)> {
-    async fn collect(
-        limit: usize,
-        chunks: impl Stream<Item = Result<impl Buf, warp::Error>>,
-    ) -> Result<Vec<u8>, Failure> {
-        let chunks =
-            chunks.map_err(|error| Failure::bad_request(format!("cannot read the body: {error}")));
-        let append = async |mut body: Vec<u8>, mut chunk| {
-            if body.len() + Buf::remaining(&chunk) > limit {
-                return Err(Failure::new(
-                    StatusCode::PAYLOAD_TOO_LARGE,
-                    format!("the body is over {limit} bytes"),
-                ));
-            }
-            bytes::BufMut::put(&mut body, &mut chunk);
-            Ok(body)
-        };
-        chunks.try_fold(Vec::new(), append).await
-    }
     warp::body::stream().then(move |chunks| collect(limit, chunks)).boxed()
+}
+
+async fn collect(
+    limit: usize,
+    chunks: impl Stream<Item = Result<impl Buf, warp::Error>>,
+) -> Result<Vec<u8>, Failure> {
+    let chunks =
+        chunks.map_err(|error| Failure::bad_request(format!("cannot read the body: {error}")));
+    let append = async |mut body: Vec<u8>, mut chunk| {
+        if body.len() + Buf::remaining(&chunk) > limit {
+            return Err(Failure::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body is over {limit} bytes"),
+            ));
+        }
+        bytes::BufMut::put(&mut body, &mut chunk);
+        Ok(body)
+    };
+    chunks.try_fold(Vec::new(), append).await
 }

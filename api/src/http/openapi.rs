@@ -11,7 +11,7 @@ use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
-use super::{Failure, admin, candles, reads, status};
+use super::{Failure, admin, candles, reads, status, watchlists};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -20,6 +20,7 @@ use super::{Failure, admin, candles, reads, status};
     paths(
         reads::sql, reads::views, reads::view, candles::candles, candles::chart_data, candles::token,
         status::status, status::health, status::render, admin::set_view, admin::redecode, admin::suggest,
+        watchlists::list, watchlists::show, watchlists::edit,
     ),
 )]
 struct Routes;
@@ -63,7 +64,9 @@ impl IntoResponses for Failure {
 
 pub(super) fn route() -> BoxedFilter<(Response,)> {
     let document = || {
-        let mut document = Routes::openapi().merge_from(crate::analytics::described());
+        let mut document = Routes::openapi()
+            .merge_from(crate::analytics::described())
+            .merge_from(crate::history::described());
         let bearer =
             SecurityScheme::Http(HttpBuilder::new().scheme(HttpAuthScheme::Bearer).build());
         document.components.get_or_insert_default().add_security_scheme("key", bearer);

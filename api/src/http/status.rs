@@ -78,6 +78,10 @@ fn render(services: &Services) -> Response {
     services.metrics.render().into_response()
 }
 
+pub(crate) fn is_down(source: &&SourceStatus) -> bool {
+    matches!(source.state, SourceState::Connecting | SourceState::Stalled)
+}
+
 /// The state of the server at one moment.
 struct Report {
     /// What queries and views reflect.
@@ -172,9 +176,6 @@ impl Report {
     fn health(self, are_up: &[(&str, bool)]) -> Response {
         let mut backfills = self.sources.iter().filter_map(|source| source.backfill.as_ref());
         let is_backfilling = backfills.any(|backfill| backfill.awaited && !self.reflects(backfill));
-        let is_down = |source: &&SourceStatus| {
-            matches!(source.state, SourceState::Connecting | SourceState::Stalled)
-        };
         let mut problems: Vec<String> = Vec::new();
         problems.extend(is_backfilling.then(|| "the first backfill has not caught up".into()));
         problems.extend(

@@ -77,7 +77,7 @@ pub(crate) async fn run(upgrade: OnUpgrade, services: Arc<Services>, stop: Cance
     let mut messages = WebSocketStream::from_raw_socket(socket, Role::Server, Some(config)).await;
 
     let connection = live.connect(outbox.clone()).await;
-    let mut session = Session::new(services.engine.clone());
+    let mut session = Session::new(services.clone());
     let mut replays = Replays::new(Client {
         services,
         connection,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use slotflow_chain::{Block, Commitment, Slot, describe};
 use slotflow_dataflow::live::{ConnectionId, Outgoing, Outlet, Subscription};
 use slotflow_operators::live::{OffChain, Recent, Replay, Span};
-use slotflow_query::{Engine, QueryError};
+use slotflow_query::{Engine, MOST_ADDRESSES, QueryError};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -66,11 +66,18 @@ enum Round {
 impl Client {
     pub(super) async fn replay(&self, request: Request) -> Result<Outcome, Failure> {
         let Request { subscription, commitment, query, mut span, has_start } = request;
-        let Services { live, engine, filter, decoders, .. } = &*self.services;
+        let Services { live, engine, filter, decoders, watchlists, .. } = &*self.services;
         self.find_start(&mut span, has_start, commitment).await?;
         let is_partial = has_start && engine.is_some() && !filter.keep.is_complete();
-        let mut replay = Replay::new(query.clone(), commitment, span, is_partial, decoders.clone());
-        let (addresses, mut tips) = (query.addresses().map(Arc::from), live.recent());
+        let mut replay = Replay::new(
+            query.clone(),
+            commitment,
+            span,
+            is_partial,
+            decoders.clone(),
+            watchlists.clone(),
+        );
+        let mut tips = live.recent();
         // The subscription's id must reach the client before anything that is sent under it.
         live.flush(self.connection).await;
         loop {
@@ -79,7 +86,8 @@ impl Client {
             let (wanted, tip) = (replay.wants(), tips.borrow_and_update().clone());
             let round = match engine {
                 Some(engine) if !tip.has_all_from(wanted) => {
-                    read(engine, &tip, wanted, &addresses).await?
+                    let addresses = query.addresses(&watchlists.current(), MOST_ADDRESSES);
+                    read(engine, &tip, wanted, &addresses.map(Arc::from)).await?
                 }
                 _ => Round::Tip,
             };

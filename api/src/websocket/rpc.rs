@@ -7,12 +7,12 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use slotflow_dataflow::live::{Change, Subscription};
-use slotflow_operators::live::{Feed, Query, QueryError};
-use slotflow_query::Engine;
+use slotflow_operators::live::{Feed, Query, QueryError, WatchlistError};
 
 use super::options::StreamOptions;
 use super::replays::Request;
 use super::views;
+use crate::Services;
 
 /// A notification up to its subscription's id.
 pub(super) fn notification_head(feed: Feed) -> &'static str {
@@ -101,19 +101,18 @@ impl Refusal {
 pub(crate) struct Session {
     /// That of a view has no feed.
     subscriptions: HashMap<u64, Option<Feed>>,
-    engine: Option<Arc<Engine>>,
-    /// Plain HTTP has nowhere to send notifications.
-    is_http: bool,
+    /// Plain HTTP has none, since it has nowhere to send notifications.
+    services: Option<Arc<Services>>,
 }
 
 impl Session {
-    pub(super) fn new(engine: Option<Arc<Engine>>) -> Self {
-        Self { engine, ..Self::default() }
+    pub(super) fn new(services: Arc<Services>) -> Self {
+        Self { services: Some(services), ..Self::default() }
     }
 
     /// The reply to a request that came by plain HTTP.
     pub(crate) fn reply_over_http(request: &[u8]) -> Option<String> {
-        Self { is_http: true, ..Self::default() }.handle(request).1
+        Self::default().handle(request).1
     }
 
     /// What a request or a batch of them changes, and the reply to it.
@@ -169,7 +168,7 @@ impl Session {
         let result = match method.as_str() {
             "spraySubscribe" | "sprayUnsubscribe" | "streamSubscribe" | "streamUnsubscribe"
             | "viewSubscribe" | "viewUnsubscribe"
-                if self.is_http =>
+                if self.services.is_none() =>
             {
                 Err(Refusal::new(-32603, "Internal error"))
             }
@@ -210,7 +209,11 @@ impl Session {
 
     fn subscribe_view(&mut self, params: &str, effects: &mut Effects) -> Result<Value, Refusal> {
         let why = "this server has `store: none`, so it builds no tables or views";
-        let engine = self.engine.as_ref().ok_or_else(|| Refusal::invalid_params(why))?;
+        let engine = self
+            .services
+            .as_ref()
+            .and_then(|it| it.engine.as_ref())
+            .ok_or_else(|| Refusal::invalid_params(why))?;
         let request = views::Request::new(params, engine).map_err(Refusal::invalid_params)?;
         let id = self.new_id()?;
         self.subscriptions.insert(id, None);
@@ -239,6 +242,11 @@ impl Session {
                 Refusal::new(-32602, &format!("invalid query: {error}"))
             }
         })?;
+        let lists = self.services.as_ref().map(|services| services.watchlists.current());
+        let is_known = |name: &str| lists.iter().any(|lists| lists.all().contains_key(name));
+        if let Some(name) = query.watchlists().find(|name| !is_known(name)) {
+            return Err(Refusal::invalid_params(WatchlistError::Unknown(name.into())));
+        }
         self.subscriptions.insert(id, Some(feed));
         Ok((Subscription { id, feed }, Arc::new(query)))
     }

@@ -38,6 +38,7 @@ impl Table {
                 optional("cost_units", UInt64),
                 optional("version", Utf8),
                 list("cosignatures", Utf8),
+                list("cosigners", Utf8),
                 list("accounts", Utf8),
                 optional("loaded_writable_count", UInt32),
                 optional("loaded_readonly_count", UInt32),

@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slotflow_chain::describe;
+use slotflow_chain::{Slot, SlotSet, describe};
 use slotflow_query::{Engine, Unstored};
+use slotflow_sinks::idls::UsedIdls;
 use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
@@ -32,6 +33,7 @@ pub(super) struct Committer {
     pub(super) retention: Retention,
     pub(super) outputs: Outputs,
     pub(super) redecoding: Redecoding,
+    pub(super) used_idls: Arc<UsedIdls>,
     pub(super) views: ViewControl,
     /// The views have taken blocks as other IDLs decoded them than the store is to have.
     pub(super) has_misled_views: bool,
@@ -61,8 +63,12 @@ impl Committer {
                 self.views.ask(|done| Order::Doubt(Cause::Redecoding, done)).await;
                 rewrite = self.redecoding.begin(&self.store);
             } else if result.is_ok() && !is_busy {
-                let step =
-                    self.redecoding.step(&mut rewrite, &mut self.store, &self.engine, &self.views);
+                let step = self.redecoding.step(
+                    &mut rewrite,
+                    (&mut self.store, &self.used_idls),
+                    &self.engine,
+                    &self.views,
+                );
                 is_busy = drained.run_until_cancelled(step).await == Some(true);
             }
             let error = result.as_ref().err().map(|error| describe(error));
@@ -132,8 +138,21 @@ impl Committer {
         if self.retention != Retention::default() {
             self.views.ask(Order::Flush).await;
         }
+        block_in_place(|| self.note_idls(blocks))?;
         block_in_place(|| self.outputs.write(&batch)).map_err(StoreError::Sink)?;
         self.store.commit(&batch).await
+    }
+
+    fn note_idls(&self, blocks: &[Arc<Unstored>]) -> Result<(), DiskError> {
+        let mut slots = SlotSet::default();
+        blocks.iter().for_each(|block| slots.insert(block.entry.header.covers()));
+        // Then nothing is written for the blocks that follow, until the IDLs change.
+        if let Some(last) =
+            slots.last().filter(|&it| Some(it) > self.store.committed().coverage.last())
+        {
+            slots.insert(last..=Slot::MAX);
+        }
+        self.used_idls.note(&slots, &self.engine.catalog().decoders.current().files)
     }
 
     async fn maintain(&mut self, upkeep: &mut Upkeep) {

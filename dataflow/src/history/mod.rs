@@ -21,6 +21,7 @@ use std::sync::{Arc, mpsc};
 
 use slotflow_chain::{ChainEvent, Slot};
 use slotflow_query::{Catalog, Engine, OtherWriter};
+use slotflow_sinks::idls::UsedIdls;
 use slotflow_sinks::journal::Journal;
 use slotflow_sinks::{Disk, DiskError, Retention, Sink, Store, StoreError};
 use tokio::sync::mpsc::UnboundedSender;
@@ -74,6 +75,7 @@ pub struct Setup {
     pub store: Store,
     pub sinks: Vec<Box<dyn Sink>>,
     pub redecoding: Redecoding,
+    pub used_idls: Arc<UsedIdls>,
     pub disk: Disk,
     pub retention: Retention,
     pub views: (ViewControl, std::thread::JoinHandle<()>),
@@ -93,6 +95,7 @@ impl History {
             store,
             sinks,
             redecoding,
+            used_idls,
             disk,
             retention,
             views: (views, keeper),
@@ -110,6 +113,7 @@ impl History {
             retention,
             outputs: Outputs::new(sinks),
             redecoding,
+            used_idls,
             views: views.clone(),
             has_misled_views: false,
             drained: drained.clone(),

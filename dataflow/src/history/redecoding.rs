@@ -8,7 +8,9 @@ use serde::Serialize;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Slot, describe};
 use slotflow_query::{Engine, QueryError};
+use slotflow_sinks::idls::UsedIdls;
 use slotflow_sinks::{Next, Rewrite, Store, StoreError};
+use tokio::task::block_in_place;
 
 use crate::views::{Cause, Order, ViewControl};
 
@@ -98,7 +100,7 @@ impl Redecoding {
     pub(super) async fn step(
         &self,
         rewrite: &mut Option<Rewrite>,
-        store: &mut Store,
+        (store, used_idls): (&mut Store, &UsedIdls),
         engine: &Engine,
         views: &ViewControl,
     ) -> bool {
@@ -110,8 +112,14 @@ impl Redecoding {
             update(&mut |progress| progress.reached = Some(running.reached()));
             let next = store.next_rewrite(running).await?;
             if let Next::Rows(source, slots) = &next {
+                let (from, registry) = (running.reached(), engine.catalog().decoders.current());
                 let mut done = engine.redecode(source.clone(), slots.clone()).await?;
                 store.rewrite(running, done.last, &done.tables).await?;
+                if running.reached() > from {
+                    let slots = vec![(from, running.reached() - 1)].into();
+                    block_in_place(|| used_idls.note(&slots, &registry.files))
+                        .map_err(StoreError::Disk)?;
+                }
                 update(&mut |progress| {
                     progress.blocks += done.blocks;
                     progress.unchanged_tables.append(&mut done.left);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use metrics::{Counter, counter, gauge};
 use slotflow_chain::ChainEvent;
 use slotflow_operators::decode::Decoders;
-use slotflow_operators::live::{Feeds, Payload, Post, Recent};
+use slotflow_operators::live::{Feeds, Payload, Post, Recent, Watchlists};
 use tokio::sync::watch;
 
 use super::{Change, ConnectionId, Input, Outgoing, Outlet, Receipt, Subscription};
@@ -44,6 +44,7 @@ impl Matcher {
     pub(super) fn new(
         sources: Vec<String>,
         decoders: &Decoders,
+        watchlists: &Watchlists,
         tip: watch::Sender<Arc<Recent>>,
     ) -> Self {
         // Registered now, so that they show as zero before anything has happened.
@@ -59,7 +60,7 @@ impl Matcher {
             malformed: counter!("spray_mapping_errors_total", "source" => source),
         };
         let sources = sources.into_iter().map(counters).collect();
-        Self { feeds: Feeds::new(decoders), sources, recent: Recent::default(), tip }
+        Self { feeds: Feeds::new(decoders, watchlists), sources, recent: Recent::default(), tip }
     }
 
     pub(super) fn take(&mut self, input: Input, routed: &mut Vec<Routed>) {

@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use slotflow_chain::ChainEvent;
 use slotflow_operators::decode::Decoders;
-use slotflow_operators::live::{Feed, Joint, Payload, Query, Recent};
+use slotflow_operators::live::{Feed, Joint, Payload, Query, Recent, Watchlists};
 use timely::communication::Allocator;
 use timely::dataflow::InputHandleVec;
 use timely::dataflow::channels::pact::Pipeline;
@@ -91,10 +91,14 @@ pub struct Live {
 
 impl Live {
     /// Starts the graph. `sources` are the names that label its metrics.
-    pub fn start(sources: Vec<String>, decoders: &Decoders) -> std::io::Result<Self> {
+    pub fn start(
+        sources: Vec<String>,
+        decoders: &Decoders,
+        watchlists: &Watchlists,
+    ) -> std::io::Result<Self> {
         let (inputs, queue) = mpsc::channel(QUEUED_INPUTS);
         let (tip, recent) = watch::channel(Arc::default());
-        let matcher = Matcher::new(sources, decoders, tip);
+        let matcher = Matcher::new(sources, decoders, watchlists, tip);
         thread::Builder::new().name("live".into()).spawn(move || run(matcher, queue))?;
         Ok(Self { inputs, connections: Arc::default(), recent })
     }

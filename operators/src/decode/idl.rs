@@ -51,6 +51,7 @@ pub struct Idl {
     version: Vec<u64>,
     /// Of the file.
     pub(super) digest: u64,
+    pub(super) text: Arc<str>,
     pub(super) instructions: Vec<Layout>,
     pub(super) events: Vec<Layout>,
 }
@@ -64,7 +65,8 @@ impl Idl {
             _ if root["instructions"].is_array() => vec![anchor::compile(&root)?],
             _ => return Err(IdlError::NotAnIdl),
         };
-        Ok(idls.into_iter().map(|idl| Self { digest: key_of(text), ..idl }).collect())
+        let (digest, text) = (key_of(text), Arc::<str>::from(text));
+        Ok(idls.into_iter().map(|idl| Self { digest, text: text.clone(), ..idl }).collect())
     }
 
     pub(super) fn new(name: &str, address: &str, version: &str) -> Result<Self, IdlError> {

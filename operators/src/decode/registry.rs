@@ -5,11 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use itertools::Itertools;
 use parking_lot::RwLock;
 use slotflow_chain::mentions::key_of;
-use slotflow_chain::{Address, Transaction};
+use slotflow_chain::{Address, Transaction, base58};
 
 use super::builtin::{self, BuiltIn};
+use super::path::is_same_name;
 use super::{Args, Decoded, Decoder, Fit, Idl, events};
 use crate::address_book::AddressBook;
 use crate::json::Json;
@@ -31,6 +33,8 @@ pub struct Registry {
     programs: HashMap<Address, Program>,
     /// The same in every process that has the same decoders.
     pub version: u64,
+    /// The IDLs that it was given, each as a program, a digest and a text.
+    pub files: Vec<(String, u64, Arc<str>)>,
 }
 
 impl Registry {
@@ -38,6 +42,8 @@ impl Registry {
         let each = idls.iter().map(|idl| (idl.program, &*idl.name, idl.digest));
         let each = each.chain(custom.iter().map(|it| (Some(it.program()), it.protocol(), 0)));
         let version = key_of(&format!("{:?}", each.collect::<Vec<_>>()));
+        let file = |idl: &Idl| Some((base58::encode(&idl.program?), idl.digest, idl.text.clone()));
+        let files = idls.iter().filter_map(file).collect();
         let mut programs = HashMap::<Address, Program>::default();
         let mut add =
             |decoder: Arc<dyn Decoder>, builtin: Option<&'static BuiltIn>, emits: bool| {
@@ -60,7 +66,19 @@ impl Registry {
             add(Arc::new(idl), None, emits);
         }
         custom.iter().for_each(|decoder| add(decoder.clone(), None, true));
-        Self { programs, version }
+        Self { programs, version, files }
+    }
+
+    /// The programs with this `protocol`, in which case and underscores do not count.
+    pub fn programs_of(&self, protocol: &str) -> Vec<String> {
+        let named = self.programs.iter().filter(|(_, it)| is_same_name(&it.protocol, protocol));
+        named.map(|(address, _)| base58::encode(address)).collect()
+    }
+
+    /// The `protocol` of a program that is built in, and the names of its instructions.
+    pub fn built_in(&self, address: &Address) -> Option<(&str, Vec<&str>)> {
+        let idl = &self.program(address)?.builtin?.idl;
+        Some((&idl.name, idl.instructions.iter().map(|it| &it.name[..]).sorted().dedup().collect()))
     }
 
     #[inline]

@@ -4,15 +4,27 @@ use slotflow_chain::base58;
 
 use super::filter::{Account, Filter, Text};
 use super::query::Query;
+use super::watchlists::Lists;
 
 impl Query {
-    /// Addresses of which every transaction that it matches mentions one, if it names any such.
-    pub fn addresses(&self) -> Option<Vec<String>> {
+    /// Addresses of which every transaction that it matches mentions one, if it names any such. Of
+    /// its watchlists it names up to `most`.
+    pub fn addresses(&self, lists: &Lists, most: usize) -> Option<Vec<String>> {
+        let watched = |names: &Filter<Text>| {
+            let list = |Text(name): &Text| lists.all().get(str::from_utf8(name).ok()?);
+            let members = names.values()?.iter().filter_map(list).flat_map(|list| &**list);
+            let texts: Vec<_> = members.take(most + 1).map(|it| base58::encode(it)).collect();
+            (texts.len() <= most).then_some(texts)
+        };
         // Each request is found by one of its filters, and an account is rarer than a program.
-        let transactions =
-            self.transactions.iter().map(|r| accounts([&r.fee_payer, &r.mentions_account]));
+        let transactions = self.transactions.iter().map(|r| {
+            accounts([&r.fee_payer, &r.mentions_account, &r.account])
+                .or_else(|| watched(&r.watchlist))
+        });
         let instructions = self.instructions.iter().map(|r| {
-            accounts(r.positions().into_iter().chain([&r.mentions_account, &r.program_id]))
+            accounts(r.positions().into_iter().chain([&r.mentions_account, &r.account]))
+                .or_else(|| watched(&r.watchlist))
+                .or_else(|| accounts([&r.program_id]))
         });
         let balances = self.balances.iter().map(|r| accounts([&r.account]));
         let token_balances = self.token_balances.iter().map(|r| {

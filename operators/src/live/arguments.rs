@@ -102,7 +102,7 @@ impl Condition {
 }
 
 /// Numbers by their values, exactly where both are integers, and text by its bytes.
-fn compare(a: &str, b: &str) -> Option<Ordering> {
+pub fn compare(a: &str, b: &str) -> Option<Ordering> {
     let integer = |text: &str| arrow::datatypes::i256::from_string(text);
     let float = |text: &str| text.parse::<f64>().ok().filter(|number| number.is_finite());
     match (float(a), float(b)) {

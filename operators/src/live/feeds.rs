@@ -10,6 +10,7 @@ use super::query::Query;
 use super::replay::Joint;
 use super::router::{Post, Router};
 use super::stream::Stream;
+use super::watchlists::Watchlists;
 use crate::decode::Decoders;
 
 /// What a subscription follows.
@@ -29,8 +30,8 @@ pub struct Feeds<K> {
 
 impl<K: Copy + Eq + Hash> Feeds<K> {
     /// Feeds without subscriptions.
-    pub fn new(decoders: &Decoders) -> Self {
-        let router = || Router::new(decoders.clone());
+    pub fn new(decoders: &Decoders, watchlists: &Watchlists) -> Self {
+        let router = || Router::new(decoders.clone(), watchlists.clone());
         Self { spray: router(), streams: Commitment::ALL.map(|level| Stream::new(level, router())) }
     }
 

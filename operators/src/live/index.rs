@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use slotflow_chain::transaction::Outline;
 
-use super::filter::{Account, Filter, Name};
+use super::filter::{Account, Filter, Name, Text};
 use super::query::{InstructionRequest, Query};
 use super::select::texts_of;
 use super::subject::Subject;
@@ -26,6 +26,8 @@ enum Key<'a> {
     /// The request has no filter that can be indexed.
     Anything,
     Account(Account),
+    Owner(Account),
+    Watchlist(&'a [u8]),
     TokenText(&'a [u8]),
     Protocol(&'a [u8]),
     Call {
@@ -37,6 +39,8 @@ enum Key<'a> {
 /// A way of making keys that needs more of a transaction than its accounts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Probe {
+    Owner,
+    Watchlist,
     TokenText,
     Protocol,
     Call { with_program: bool, prefix_len: usize },
@@ -46,6 +50,8 @@ impl Key<'_> {
     fn probe(&self) -> Option<Probe> {
         match self {
             Self::Anything | Self::Account(_) => None,
+            Self::Owner(_) => Some(Probe::Owner),
+            Self::Watchlist(_) => Some(Probe::Watchlist),
             Self::TokenText(_) => Some(Probe::TokenText),
             Self::Protocol(_) => Some(Probe::Protocol),
             Self::Call { program, prefix } => {
@@ -107,10 +113,20 @@ impl Index {
     }
 
     /// Adds the queries that are filed under anything else in the transaction.
-    pub(super) fn find_by_contents(&self, subject: &Subject<'_, '_>, found: &mut Vec<usize>) {
+    pub(super) fn find_by_contents(&self, subject: &mut Subject<'_, '_>, found: &mut Vec<usize>) {
         let transaction = subject.transaction;
         for &probe in self.probes.keys() {
             match probe {
+                Probe::Owner => {
+                    for (_, owner) in subject.owners() {
+                        self.find(&Key::Owner(owner.into()), found);
+                    }
+                }
+                Probe::Watchlist => {
+                    for (_, name) in subject.watched() {
+                        self.find(&Key::Watchlist(name.as_bytes()), found);
+                    }
+                }
                 Probe::TokenText => {
                     for text in transaction.token_balances.iter().flat_map(texts_of) {
                         self.find(&Key::TokenText(text), found);
@@ -148,7 +164,9 @@ impl Index {
 
 fn keys(query: &Query) -> impl Iterator<Item = Key<'_>> {
     let transactions = query.transactions.iter().map(|request| {
-        account_keys(&request.fee_payer).or_else(|| account_keys(&request.mentions_account))
+        account_keys(&request.fee_payer)
+            .or_else(|| account_keys(&request.mentions_account))
+            .or_else(|| receiver_keys(&request.account, &request.watchlist))
     });
     let token_balances = query.token_balances.iter().map(|request| {
         account_keys(&request.account).or_else(|| {
@@ -171,10 +189,18 @@ fn account_keys(filter: &Filter<Account>) -> Option<Vec<Key<'_>>> {
     Some(filter.values()?.iter().copied().map(Key::Account).collect())
 }
 
+fn receiver_keys<'q>(accounts: &Filter<Account>, lists: &'q Filter<Text>) -> Option<Vec<Key<'q>>> {
+    match accounts.values() {
+        Some(all) => Some(all.iter().flat_map(|&it| [Key::Account(it), Key::Owner(it)]).collect()),
+        None => Some(lists.values()?.iter().map(|name| Key::Watchlist(&name.0)).collect()),
+    }
+}
+
 fn instruction_keys(request: &InstructionRequest) -> Option<Vec<Key<'_>>> {
     let mut by_account = request.positions().into_iter().chain([&request.mentions_account]);
     by_account
         .find_map(account_keys)
+        .or_else(|| receiver_keys(&request.account, &request.watchlist))
         .or_else(|| call_keys(request))
         .or_else(|| program_keys(&request.program_id, &request.protocol))
 }

@@ -16,12 +16,17 @@ mod render;
 mod replay;
 mod router;
 mod select;
+mod sightings;
 mod stream;
 mod subject;
+mod watchlists;
 
+pub use arguments::compare;
 pub use cursor::Cursor;
 pub use feeds::{Feed, Feeds};
 pub use query::{MAX_REQUESTS, Query, QueryError};
 pub use recent::Recent;
 pub use replay::{Joint, OffChain, Replay, Span};
 pub use router::{Payload, Post};
+pub use sightings::{Sighting, Sightings};
+pub use watchlists::{Edit, Lists, WatchlistError, Watchlists, read_addresses};

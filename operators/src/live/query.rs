@@ -71,6 +71,8 @@ objects! {
 
     pub(super) TransactionRequest {
         fee_payer: Filter<Account>,
+        account: Filter<Account>,
+        watchlist: Filter<Text>,
         mentions_account: Filter<Account>,
         instructions: bool,
         balances: bool,
@@ -101,6 +103,8 @@ objects! {
         a13: Filter<Account>,
         a14: Filter<Account>,
         a15: Filter<Account>,
+        account: Filter<Account>,
+        watchlist: Filter<Text>,
         mentions_account: Filter<Account>,
         is_committed: Option<bool>,
         protocol: Filter<Name>,
@@ -197,6 +201,13 @@ impl Query {
             0..=MAX_REQUESTS => Ok(query),
             requests => Err(QueryError::TooManyRequests(requests)),
         }
+    }
+
+    /// The watchlists that it names.
+    pub fn watchlists(&self) -> impl Iterator<Item = &str> {
+        let filters = self.transactions.iter().map(|request| &request.watchlist);
+        let filters = filters.chain(self.instructions.iter().map(|request| &request.watchlist));
+        filters.flat_map(Filter::values).flatten().flat_map(|name| str::from_utf8(&name.0))
     }
 
     /// How many of its requests are for parts of a transaction.

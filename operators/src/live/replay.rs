@@ -12,6 +12,7 @@ use super::cursor::{Cursor, Position, Progress, Stamp};
 use super::query::Query;
 use super::router::{Payload, Router};
 use super::stream::send_block;
+use super::watchlists::Watchlists;
 use crate::decode::Decoders;
 
 /// The part of the chain that a stream is of.
@@ -72,10 +73,11 @@ impl Replay {
         span: Span,
         is_partial: bool,
         decoders: Decoders,
+        watchlists: Watchlists,
     ) -> Self {
         let Span { from_slot, from_time, after, to_slot } = span;
         let mut replay = Self {
-            router: Router::new(decoders),
+            router: Router::new(decoders, watchlists),
             messages: Vec::new(),
             next: 0,
             from_slot,

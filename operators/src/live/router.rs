@@ -13,6 +13,7 @@ use super::query::{Fields, Query};
 use super::render;
 use super::select::Selection;
 use super::subject::Subject;
+use super::watchlists::Watchlists;
 use crate::address_book::AddressBook;
 use crate::decode::Decoders;
 use crate::json::Json;
@@ -63,6 +64,7 @@ pub(super) struct Router<K> {
     by_subscriber: HashMap<K, usize>,
     index: Index,
     decoders: Decoders,
+    watchlists: Watchlists,
     book: AddressBook,
     json: Json,
     candidates: Vec<usize>,
@@ -72,9 +74,10 @@ pub(super) struct Router<K> {
 }
 
 impl<K: Copy + Eq + Hash> Router<K> {
-    pub(super) fn new(decoders: Decoders) -> Self {
+    pub(super) fn new(decoders: Decoders, watchlists: Watchlists) -> Self {
         Self {
             decoders,
+            watchlists,
             groups: Vec::new(),
             vacant: Vec::new(),
             by_query: HashMap::default(),
@@ -90,7 +93,7 @@ impl<K: Copy + Eq + Hash> Router<K> {
 
     /// One without subscriptions that writes the same cursors.
     pub(super) fn sibling(&self) -> Self {
-        Self { base: self.base, ..Self::new(self.decoders.clone()) }
+        Self { base: self.base, ..Self::new(self.decoders.clone(), self.watchlists.clone()) }
     }
 
     pub(super) fn free_caches(&mut self) {
@@ -182,9 +185,9 @@ impl<K: Copy + Eq + Hash> Router<K> {
         stamp: Option<Stamp<'_>>,
         post: &mut impl Post<K>,
     ) {
-        let registry = self.decoders.current();
-        let mut subject = Subject::new(transaction, &mut self.book, &registry);
-        self.index.find_by_contents(&subject, &mut self.candidates);
+        let (registry, lists) = (self.decoders.current(), self.watchlists.current());
+        let mut subject = Subject::new(transaction, &mut self.book, &registry, &lists);
+        self.index.find_by_contents(&mut subject, &mut self.candidates);
         for &id in distinct(&mut self.candidates) {
             let group = &mut self.groups[id];
             let Some(selection) = Selection::new(&group.query, &mut subject) else { continue };

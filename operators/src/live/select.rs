@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use slotflow_chain::Transaction;
 use slotflow_chain::transaction::{Instruction, TokenBalance};
 
+use super::filter::{Account, Filter, Text};
 use super::query::{InstructionRequest, Query, TokenBalanceRequest};
 use super::subject::Subject;
 
@@ -59,7 +60,7 @@ impl Selection {
     /// What `query` selects, if anything.
     pub(super) fn new(query: &Query, subject: &mut Subject<'_, '_>) -> Option<Self> {
         let mut selection = Self::default();
-        selection.add_transaction(query, subject.transaction);
+        selection.add_transaction(query, subject);
         selection.add_instructions(query, subject);
         selection.add_balances(query, subject.transaction);
         selection.add_logs(query, subject);
@@ -70,11 +71,12 @@ impl Selection {
         (selection.transaction || picked).then_some(selection)
     }
 
-    fn add_transaction(&mut self, query: &Query, transaction: &Transaction<'_>) {
-        let accounts = &transaction.outline.accounts;
+    fn add_transaction(&mut self, query: &Query, subject: &mut Subject<'_, '_>) {
+        let accounts = &subject.transaction.outline.accounts;
         for request in &query.transactions {
             if request.fee_payer.allows(accounts[0])
                 && request.mentions_account.allows_any(accounts.iter().copied())
+                && subject.is_for(&request.account, &request.watchlist, |_| true)
             {
                 self.transaction = true;
                 self.instructions.all |= request.instructions;
@@ -90,7 +92,12 @@ impl Selection {
         let instructions = &transaction.instructions;
         for request in &query.instructions {
             for (ordinal, instruction) in instructions.iter().enumerate() {
+                let has = |account: usize| {
+                    account == instruction.program
+                        || instruction.accounts.iter().any(|&own| usize::from(own) == account)
+                };
                 if !(request.matches(transaction, instruction)
+                    && subject.is_for(&request.account, &request.watchlist, has)
                     && request.matches_decoded(subject, ordinal))
                 {
                     continue;
@@ -187,6 +194,27 @@ impl Selection {
                 }
             }
         }
+    }
+}
+
+impl Subject<'_, '_> {
+    /// Whether both filters allow one of the accounts that `has` picks, or the owner of one.
+    #[inline(always)]
+    fn is_for(
+        &mut self,
+        accounts: &Filter<Account>,
+        watchlists: &Filter<Text>,
+        has: impl Fn(usize) -> bool,
+    ) -> bool {
+        let mut own = self.transaction.outline.accounts.iter().enumerate();
+        (accounts.values().is_none()
+            || own.any(|(at, address)| accounts.allows(address) && has(at))
+            || self.owners().iter().any(|(at, owner)| accounts.allows(owner) && has(*at)))
+            && (watchlists.values().is_none()
+                || self
+                    .watched()
+                    .iter()
+                    .any(|(at, name)| has(*at) && watchlists.allows(name.as_bytes())))
     }
 }
 

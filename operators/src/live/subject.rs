@@ -1,9 +1,10 @@
 //! A transaction that is being matched. Its log is read, and an instruction or event decoded, only if someone
 //! needs that, and then once for all.
 
-use slotflow_chain::Transaction;
 use slotflow_chain::transaction::Trace;
+use slotflow_chain::{Address, Transaction, base58};
 
+use super::watchlists::Lists;
 use crate::address_book::AddressBook;
 use crate::decode::events::Events;
 use crate::decode::{Decoded, Registry};
@@ -13,6 +14,9 @@ pub(super) struct Subject<'a, 'b> {
     pub(super) transaction: &'b Transaction<'a>,
     pub(super) book: &'b mut AddressBook,
     registry: &'b Registry,
+    lists: &'b Lists,
+    owners: Option<Vec<(usize, Address)>>,
+    watched: Option<Vec<(usize, &'b str)>>,
     trace: Option<Trace<'a>>,
     decoded: Vec<Option<(Option<Decoded<'b>>, Json)>>,
     events: Option<Vec<Event<'b>>>,
@@ -30,9 +34,36 @@ impl<'a, 'b> Subject<'a, 'b> {
         transaction: &'b Transaction<'a>,
         book: &'b mut AddressBook,
         registry: &'b Registry,
+        lists: &'b Lists,
     ) -> Self {
         book.open(transaction);
-        Self { transaction, book, registry, trace: None, decoded: Vec::new(), events: None }
+        let (owners, watched, trace, decoded, events) = Default::default();
+        Self { transaction, book, registry, lists, owners, watched, trace, decoded, events }
+    }
+
+    /// Each token account, with its owners before and after.
+    pub(super) fn owners(&mut self) -> &[(usize, Address)] {
+        self.owners.get_or_insert_with(|| {
+            let owners = self.transaction.token_balances.iter().flat_map(|it| {
+                let post = Some(it.post.owner).filter(|&post| post != it.pre.owner);
+                let texts = post.into_iter().chain([it.pre.owner]);
+                texts.filter_map(|text| Some((it.account, base58::decode_address(text)?)))
+            });
+            owners.collect()
+        })
+    }
+
+    /// Each account that is on a watchlist or has an owner who is, with that list's name.
+    pub(super) fn watched(&mut self) -> &[(usize, &'b str)] {
+        if self.watched.is_none() {
+            let (accounts, lists) = (&self.transaction.outline.accounts, self.lists);
+            let owners = self.owners().iter().map(|(account, owner)| (*account, owner));
+            let all = accounts.iter().copied().enumerate().chain(owners);
+            let found =
+                all.flat_map(|(at, it)| lists.having(it).iter().map(move |name| (at, &**name)));
+            self.watched = Some(found.collect());
+        }
+        self.watched.as_deref().unwrap_or_default()
     }
 
     pub(super) fn trace(&mut self) -> &Trace<'a> {

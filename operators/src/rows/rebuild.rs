@@ -6,13 +6,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{
-    ArrowPrimitiveType, Int64Type, TimestampMillisecondType, UInt8Type, UInt32Type, UInt64Type,
-};
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Int64Type, UInt32Type, UInt64Type};
 use foldhash::HashMap;
 use slotflow_chain::protobuf::Writer;
-use slotflow_chain::rows::{slots, span, tx_indexes};
+use slotflow_chain::rows::{Cells, slots, span, tx_indexes};
 use slotflow_chain::tables::Table;
 use slotflow_chain::transaction::{Call, Failure, LogKind, Side, Signed};
 use slotflow_chain::{
@@ -30,56 +28,6 @@ use super::transactions::LookupEntry;
 pub struct Damaged {
     slot: Slot,
     index: u32,
-}
-
-/// A column, read a cell at a time.
-#[derive(Clone, Copy)]
-struct Cells<'a>(&'a ArrayRef);
-
-impl<'a> Cells<'a> {
-    fn number<T: ArrowPrimitiveType>(self, row: usize) -> Option<T::Native> {
-        let column = self.0.as_primitive::<T>();
-        column.is_valid(row).then(|| column.value(row))
-    }
-
-    fn u8(self, row: usize) -> Option<u8> {
-        self.number::<UInt8Type>(row)
-    }
-
-    fn u32(self, row: usize) -> Option<u32> {
-        self.number::<UInt32Type>(row)
-    }
-
-    fn u64(self, row: usize) -> Option<u64> {
-        self.number::<UInt64Type>(row)
-    }
-
-    fn text(self, row: usize) -> Option<&'a str> {
-        let column = self.0.as_string::<i32>();
-        column.is_valid(row).then(|| column.value(row))
-    }
-
-    fn bytes(self, row: usize) -> Option<&'a [u8]> {
-        let column = self.0.as_binary::<i32>();
-        column.is_valid(row).then(|| column.value(row))
-    }
-
-    fn list(self, row: usize) -> (&'a ArrayRef, Range<usize>) {
-        let lists = self.0.as_list::<i32>();
-        let ends = lists.value_offsets();
-        (lists.values(), ends[row] as usize..ends[row + 1] as usize)
-    }
-
-    fn texts(self, row: usize) -> impl Iterator<Item = &'a str> {
-        let (items, range) = self.list(row);
-        let items = items.as_string::<i32>();
-        range.map(|item| items.value(item))
-    }
-
-    fn numbers<T: ArrowPrimitiveType>(self, row: usize) -> &'a [T::Native] {
-        let (items, range) = self.list(row);
-        &items.as_primitive::<T>().values()[range]
-    }
 }
 
 /// Declares the columns of a table that are read, which are then looked up by name only once.
@@ -156,7 +104,7 @@ pub fn rebuild(tables: &[RecordBatch; Table::RAW.len()]) -> Result<Vec<Block>, D
             parent_slot: blocks.parent_slot.u64(row).unwrap_or_default(),
             parent_hash: blocks.parent_hash.text(row).unwrap_or_default().into(),
             height: blocks.block_height.u64(row),
-            time: blocks.block_time.number::<TimestampMillisecondType>(row).map(|ms| ms / 1000),
+            time: blocks.block_time.seconds(row),
             transaction_count: blocks.transaction_count.u32(row).unwrap_or_default(),
             rewards: in_slot(Table::Rewards).map(|row| rewards.reward(row)).collect(),
         };
@@ -216,7 +164,7 @@ impl<'a> Tables<'a> {
 
         let mut out = Writer(Vec::with_capacity(4096));
         out.bytes(1, &signed.signatures[0]);
-        out.int(2, own.is_vote.0.as_boolean().value(row));
+        out.int(2, own.is_vote.flag(row)?);
         out.nested(3, |out| signed.write(out));
         out.nested(4, |out| {
             if let Some(error) = own.error.text(row) {

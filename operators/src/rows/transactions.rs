@@ -29,6 +29,7 @@ columns!(Transactions {
     cost_units: U64,
     version: Texts,
     cosignatures: Lists<Texts>,
+    cosigners: Lists<Texts>,
     accounts: Lists<Texts>,
     loaded_writable_count: U32,
     loaded_readonly_count: U32,
@@ -66,6 +67,9 @@ impl Transactions {
         }
         for account in 0..transaction.outline.accounts.len() {
             self.accounts.items.0.push(subject.account(account));
+            if (1..transaction.outline.required_signatures).contains(&(account as u64)) {
+                self.cosigners.items.0.push(subject.account(account));
+            }
         }
         // Parsing has been through the lamports already, so this cannot fail.
         _ = transaction.outline.visit_lamports(Side::Pre, |pre| self.pre_balances.items.push(pre));
@@ -94,6 +98,7 @@ impl Transactions {
     ) {
         self.tx_index.push(raw.index);
         self.cosignatures.close_row();
+        self.cosigners.close_row();
         self.accounts.close_row();
         self.pre_balances.close_row();
         self.is_vote.push(parsed.is_some_and(Transaction::is_vote));

@@ -22,7 +22,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 use slotflow_sinks::clickhouse::{Budget, Reader};
 
-pub(crate) use self::expr::{Translator, quote};
+pub(crate) use self::expr::Translator;
 use crate::scan::{Parts, TableAt, fetch};
 
 /// With more unstored rows than this to send, fetching the stored ones is the lesser cost.

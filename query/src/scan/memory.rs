@@ -64,7 +64,7 @@ impl Scan {
         let found = keys.map(|keys| all.mentions().find(keys)).min_by_key(Vec::len);
         let spans = match found.filter(|found| found.len() <= MOST_SLICES) {
             Some(found) => {
-                found.into_iter().map(|index| span(tx_indexes(table), index..=index)).collect()
+                found.into_iter().map(|(index, _)| span(tx_indexes(table), index..=index)).collect()
             }
             None => vec![0..table.num_rows(); 1],
         };

@@ -59,6 +59,7 @@ pub fn built_in(keep: &Keep) -> BTreeMap<String, String> {
         "fees_by_minute": Transactions,
         "latest_balances": Balances,
         "latest_token_balances": TokenBalances,
+        "token_holders": TokenBalances,
         "pool_volumes": Swaps,
         "top_pools": Swaps,
         "top_tokens": Swaps,

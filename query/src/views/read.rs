@@ -114,7 +114,7 @@ impl ViewAt {
     }
 
     /// All rows of one output that meet the conditions.
-    pub(super) fn batches(
+    pub(crate) fn batches(
         &self,
         output: usize,
         conditions: Vec<Condition>,

@@ -8,7 +8,7 @@ use slotflow_chain::tables::Table;
 use slotflow_chain::{Slot, SlotSet};
 
 use super::record::Record;
-use super::schema::{SLOTS_PER_PARTITION, attempts_table};
+use super::schema::{SLOTS_PER_PARTITION, all_attempts, attempts_table};
 use super::{COMMIT_TIMEOUT, ClickHouseError, ClickHouseStore};
 use crate::Retention;
 
@@ -37,7 +37,7 @@ impl ClickHouseStore {
     }
 
     async fn expire(&mut self, retention: &Retention) -> Result<(), ClickHouseError> {
-        let tables = Table::ALL.map(attempts_table);
+        let tables = all_attempts();
         let sizes = "SELECT toUInt64(partition) AS number, sum(bytes_on_disk) FROM system.parts \
             WHERE active AND database = ? AND table IN ? GROUP BY number ORDER BY number";
         let sizes = self.client.query(sizes).bind(&self.database).bind(&tables[..]);
@@ -97,7 +97,7 @@ impl ClickHouseStore {
         let mut coverage = self.record.coverage.clone();
         coverage.expire_below(last_old + 1);
         coverage.note_time(time.map(|time| (first, time)));
-        self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new()).await
+        self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new(), &[]).await
     }
 
     /// The rows go first. If it stops between the two, the slots are still found to be damaged.
@@ -111,7 +111,7 @@ impl ClickHouseStore {
                 .iter()
                 .map(|(first, last)| format!("slot BETWEEN {first} AND {last}"))
                 .join(" OR ");
-            for table in Table::ALL.map(attempts_table) {
+            for table in all_attempts() {
                 let delete = format!("ALTER TABLE `{}`.{table} DELETE WHERE {rows}", self.database);
                 self.client
                     .query_raw(&delete)
@@ -121,7 +121,7 @@ impl ClickHouseStore {
             }
             some.iter().for_each(|&(first, last)| coverage.remove(None, first..=last));
         }
-        self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new()).await
+        self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new(), &[]).await
     }
 
     /// Gives later readers a pin of their own, if they see less than those before them.

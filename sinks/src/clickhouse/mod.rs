@@ -7,6 +7,7 @@
 //! server drop later ones, so a commit whose outcome is unknown cannot land beside its retry.
 
 mod deletion;
+mod mentions;
 mod reader;
 mod record;
 mod rewrite;
@@ -22,6 +23,7 @@ use arrow::error::ArrowError;
 use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use clickhouse::Client;
+use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use slotflow_chain::rows::slots;
 use slotflow_chain::tables::Table;
@@ -32,6 +34,7 @@ use tokio::time::timeout;
 pub use self::reader::{Budget, Reader};
 use self::record::{Record, Row, fresh_attempt};
 use self::schema::{ATTEMPT, COMMITS, DECODING, MARK};
+use crate::store::Blocks;
 use crate::{Batch, Committed, Contents, DiskError, FORMAT, durable};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -192,7 +195,8 @@ impl ClickHouseStore {
     fn reader(&self) -> Reader {
         let (client, database) = (self.client.clone(), self.database.clone());
         let (condition, decoded) = (self.record.condition(), self.record.decodings.condition());
-        Reader { client, database, condition, decoded, _pin: self.pin.clone() }
+        let lineage = self.record.lineage();
+        Reader { client, database, condition, decoded, lineage, _pin: self.pin.clone() }
     }
 
     pub(crate) fn committed(&self) -> Committed {
@@ -208,21 +212,25 @@ impl ClickHouseStore {
             }
             let mut record = self.record.clone();
             record.coverage.merge(&batch.coverage());
-            self.attempt(record, |table| crate::store::rows(batch.blocks(), table).collect()).await
+            record.decoders.extend(batch.blocks().iter().map(|(_, rows)| rows.decoding));
+            let rows = |table| crate::store::rows(batch.blocks(), table).collect();
+            self.attempt(record, rows, batch.blocks()).await
         };
         timeout(COMMIT_TIMEOUT, commit).await?
     }
 
-    /// Inserts each table's rows, and then commits `changed`, which was the latest record.
+    /// Inserts each table's rows and the index of some blocks, and then commits `changed`, which was
+    /// the latest record.
     async fn attempt<'r>(
         &mut self,
         changed: Record,
         rows: impl Fn(Table) -> Vec<&'r RecordBatch>,
+        indexed: &Blocks,
     ) -> Result<(), ClickHouseError> {
         let attempt = self.next_attempt.take().unwrap_or_else(fresh_attempt);
         let record = changed.next(attempt);
         let inserts = Table::ALL.map(|table| self.insert(table, rows(table), &record));
-        futures::future::try_join_all(inserts).await?;
+        futures::try_join!(try_join_all(inserts), self.insert_mentions(indexed, attempt))?;
 
         let insert =
             self.client.insert_unescaped::<Row>(&format!("`{}`.{COMMITS}", self.database)).await?;
@@ -307,7 +315,11 @@ impl ClickHouseStore {
             RecordBatch::try_new(schema.clone(), columns)
         });
         let body = block_in_place(|| arrow_stream(&schema, stamped))?;
-        let (database, table) = (&self.database, schema::attempts_table(table));
+        self.send(&schema::attempts_table(table), body).await
+    }
+
+    async fn send(&self, table: &str, body: Vec<u8>) -> Result<(), ClickHouseError> {
+        let database = &self.database;
         // Files from across the years can put a batch in more than the default 100 partitions.
         let mut insert = self
             .client

@@ -55,7 +55,9 @@ pub struct Reader {
     /// Holds for the rows of this commit.
     pub(super) condition: String,
     /// What the rows of a decoded table must meet too, from `AND` on.
-    pub(crate) decoded: String,
+    pub(super) decoded: String,
+    /// The only set of decoders that it has had, and otherwise what tells its rows from others.
+    pub(crate) lineage: (Option<u64>, String),
     /// While this is held, retention leaves those rows on disk.
     pub(super) _pin: Arc<()>,
 }

@@ -3,6 +3,7 @@
 //! A writer numbers its attempts upward from a random start, and starts afresh after any failure.
 //! So the committed attempts are a few ranges, however many commits there have been.
 
+use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
 use itertools::Itertools;
@@ -19,6 +20,8 @@ pub(super) struct Record {
     pub(super) accepted: Vec<Range<u64>>,
     pub(super) coverage: Coverage,
     pub(super) decodings: Decodings,
+    /// Each set of decoders that blocks have been committed under.
+    pub(super) decoders: BTreeSet<u64>,
 }
 
 /// The slots at which the decoding that counts changes, in order, and to what. It begins as 0.
@@ -72,6 +75,7 @@ pub(super) struct Row {
     coverage: String,
     decoded_from: Vec<u64>,
     decodings: Vec<u32>,
+    decoders: Vec<u64>,
 }
 
 /// The start of a range of attempts that no other writer will come near.
@@ -109,17 +113,35 @@ impl Record {
         }
     }
 
+    /// Tells this store's rows from those of another, unless both have only had one set of decoders.
+    pub(super) fn lineage(&self) -> (Option<u64>, String) {
+        let only = self.decoders.iter().exactly_one().ok().filter(|_| self.decodings.0.is_empty());
+        let store = self.accepted.first().map_or(0, |range| range.start);
+        (only.copied(), format!("{store}{}", self.decodings.condition()))
+    }
+
     pub(super) fn to_row(&self) -> serde_json::Result<Row> {
         let (starts, ends) = self.accepted.iter().map(|range| (range.start, range.end)).unzip();
         let (kept_from, coverage) =
             (self.coverage.kept_from(), serde_json::to_string(&self.coverage)?);
         let (&Self { number, attempt, .. }, (decoded_from, decodings)) =
             (self, self.decodings.lists());
-        Ok(Row { number, attempt, starts, ends, kept_from, coverage, decoded_from, decodings })
+        let decoders = self.decoders.iter().copied().collect();
+        Ok(Row {
+            number,
+            attempt,
+            starts,
+            ends,
+            kept_from,
+            coverage,
+            decoded_from,
+            decodings,
+            decoders,
+        })
     }
 
     pub(super) fn from_row(
-        Row { number, attempt, starts, ends, coverage, decoded_from, decodings, .. }: Row,
+        Row { number, attempt, starts, ends, coverage, decoded_from, decodings, decoders, .. }: Row,
     ) -> serde_json::Result<Self> {
         let accepted = starts.into_iter().zip(ends).map(|(start, end)| start..end).collect();
         let decodings = Decodings(decoded_from.into_iter().zip(decodings).collect());
@@ -129,6 +151,7 @@ impl Record {
             accepted,
             coverage: serde_json::from_str(&coverage)?,
             decodings,
+            decoders: decoders.into_iter().collect(),
         })
     }
 }

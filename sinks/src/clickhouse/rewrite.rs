@@ -60,7 +60,7 @@ impl ClickHouseStore {
             let rows = |wanted: Table| {
                 tables.iter().filter(|(table, _)| *table == wanted).map(|(_, rows)| rows).collect()
             };
-            self.attempt(record, rows).await?;
+            self.attempt(record, rows, &[]).await?;
             if self.record.decodings.at(last) == decoding {
                 rewrite.next = last + 1;
             }

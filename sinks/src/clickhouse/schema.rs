@@ -7,6 +7,8 @@ use slotflow_chain::tables::Table;
 use crate::FORMAT;
 
 pub(super) const COMMITS: &str = "commits";
+/// The index of signatures and accounts. Bloom filters cost in proportion to history.
+pub(super) const MENTIONS: &str = "mentions_attempts";
 pub(super) const ATTEMPT: &str = "attempt";
 pub(super) const DECODING: &str = "decoding";
 /// Followed by the format, this is the comment that marks a table as ours.
@@ -21,6 +23,11 @@ const RECORDS: &str = ", PROJECTION records (SELECT slot, tx_index, block_time, 
 /// The table behind a public name. It also holds the rows of attempts that were never committed.
 pub(super) fn attempts_table(table: Table) -> String {
     format!("{}_attempts", table.name())
+}
+
+/// Every table that has rows of blocks.
+pub(super) fn all_attempts() -> Vec<String> {
+    Table::ALL.map(attempts_table).into_iter().chain([MENTIONS.into()]).collect()
 }
 
 /// Follows a list of columns, to select the first row of the highest commit number.
@@ -44,10 +51,17 @@ pub(super) fn objects(database: &str) -> Vec<(String, String)> {
     let commits = format!(
         "CREATE TABLE IF NOT EXISTS `{database}`.{COMMITS} (number UInt64, {ATTEMPT} UInt64, \
          starts Array(UInt64), ends Array(UInt64), kept_from UInt64, coverage String CODEC(ZSTD(1)), \
-         decoded_from Array(UInt64), decodings Array(UInt32), committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) ENGINE = MergeTree ORDER BY number \
+         decoded_from Array(UInt64), decodings Array(UInt32), decoders Array(UInt64), \
+         committed_at DateTime64(9, 'UTC') DEFAULT now64(9)) ENGINE = MergeTree ORDER BY number \
          SETTINGS index_granularity = 64, non_replicated_deduplication_window = 10000, {durable} {comment}"
     );
-    let mut objects = vec![(COMMITS.to_owned(), commits)];
+    let mentions = format!(
+        "CREATE TABLE IF NOT EXISTS `{database}`.{MENTIONS} (key UInt64 CODEC(Delta, ZSTD(1)), \
+         slot UInt64 CODEC(Delta, ZSTD(1)), tx_index UInt32 CODEC(ZSTD(1)), received UInt32 CODEC(ZSTD(1)), \
+         {ATTEMPT} UInt64 CODEC(ZSTD(1))) ENGINE = MergeTree PARTITION BY intDiv(slot, {SLOTS_PER_PARTITION}) \
+         ORDER BY (key, slot, tx_index) SETTINGS {durable} {comment}"
+    );
+    let mut objects = vec![(COMMITS.to_owned(), commits), (MENTIONS.to_owned(), mentions)];
     for table in Table::ALL {
         let (name, attempts, key) = (table.name(), attempts_table(table), table.key().join(", "));
         let columns: String = table.schema().fields().iter().map(|field| column(field)).collect();

@@ -1,7 +1,7 @@
 //! The index from a signature or an account to the transactions that mention it.
 //!
-//! It is a few sorted runs of (key, slot, transaction). Each commit adds one, and compaction merges
-//! them, so their number grows with the logarithm of history. Entries name positions on the chain
+//! It is a few sorted runs of (key, slot, transaction, count). Each commit adds one, and compaction
+//! merges them, so their number grows with the logarithm of history. Entries name positions on the chain
 //! and not in files, which lets the tables be compacted without touching the index.
 //!
 //! A run is pages of 4 KiB. Each has a CRC-32, a count and its first entry in full, so a search
@@ -17,7 +17,7 @@ use bytes::{Buf, BufMut};
 use itertools::{Either, Itertools};
 use serde::{Deserialize, Serialize};
 use slotflow_chain::Slot;
-use slotflow_chain::mentions::{Key, Mentions, Position};
+use slotflow_chain::mentions::{Key, Lead, Mentions, Position};
 use slotflow_chain::protobuf::{Corrupt, Fields, Writer};
 
 use super::{Manifest, OpenFile, StoredFile};
@@ -26,15 +26,15 @@ use crate::DiskError;
 const PAGE: usize = 4096;
 /// The checksum and the count, which the first entry follows.
 const PAGE_HEAD: usize = 6;
-const FULL_ENTRY: usize = 20;
-const LONGEST_ENTRY: usize = 24;
+const FULL_ENTRY: usize = 24;
+const LONGEST_ENTRY: usize = 29;
 
 /// The low two bits of an entry's first varint say what has changed.
 const TRANSACTION: u64 = 0;
 const SLOT: u64 = 1;
 const KEY: u64 = 2;
 
-type Entry = (Key, Position);
+type Entry = (Key, Lead);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Run {
@@ -55,14 +55,17 @@ impl Run {
     ) -> Result<Arc<Self>, DiskError> {
         let mut packed: Vec<u128> = Vec::new();
         for (&(_, mentions), block) in blocks.iter().zip(0u128..) {
-            let pack =
-                |&(key, tx): &(Key, u32)| u128::from(key) << 64 | block << 32 | u128::from(tx);
-            packed.extend(mentions.all().iter().map(pack));
+            let pack = |(&(key, ..), at): (&(Key, u32, u32), u128)| {
+                u128::from(key) << 64 | block << 32 | at
+            };
+            packed.extend(mentions.all().iter().zip(0..).map(pack));
         }
         // The stable sort merges what is already in order.
         packed.sort();
         let unpack = |packed: u128| {
-            Ok(((packed >> 64) as Key, (blocks[(packed >> 32) as u32 as usize].0, packed as u32)))
+            let (slot, mentions) = blocks[(packed >> 32) as u32 as usize];
+            let (key, transaction, count) = mentions.all()[packed as u32 as usize];
+            Ok((key, ((slot, transaction), count)))
         };
         let slot = |block: Option<&(Slot, &Mentions)>| block.map_or(0, |(slot, _)| *slot);
         let slots = slot(blocks.first())..=slot(blocks.last());
@@ -89,7 +92,7 @@ impl Run {
             };
             (0..run.pages()).map_while(read).flatten()
         });
-        let kept = entries.kmerge().filter(|(_, (slot, _))| *slot >= kept_from).map(Ok);
+        let kept = entries.kmerge().filter(|(_, ((slot, _), _))| *slot >= kept_from).map(Ok);
         Self::create(
             folder,
             path,
@@ -140,14 +143,14 @@ impl Run {
         Ok(low)
     }
 
-    /// The positions under `key` in `slots`, read as they are asked for.
+    /// The leads of `key` among some positions, read as they are asked for.
     fn find(
         self: Arc<Self>,
         key: Key,
-        slots: &RangeInclusive<Slot>,
+        within: &RangeInclusive<Position>,
         descending: bool,
-    ) -> Result<impl Iterator<Item = Result<Position, DiskError>> + use<>, DiskError> {
-        let wanted = (key, (*slots.start(), 0))..=(key, (*slots.end(), u32::MAX));
+    ) -> Result<impl Iterator<Item = Result<Lead, DiskError>> + use<>, DiskError> {
+        let wanted = (key, (*within.start(), 0))..=(key, (*within.end(), u32::MAX));
         let start = self.page_of(*(if descending { wanted.end() } else { wanted.start() }))?;
         let mut next = Some(start).filter(|&page| page < self.pages());
         let pages = std::iter::from_fn(move || {
@@ -160,8 +163,8 @@ impl Run {
                     Some(number + 1).filter(|&page| goes_on && page < self.pages())
                 };
                 entries.retain(|entry| wanted.contains(entry));
-                let positions = entries.into_iter().map(|(_, position)| position);
-                if descending { Either::Left(positions.rev()) } else { Either::Right(positions) }
+                let leads = entries.into_iter().map(|(_, lead)| lead);
+                if descending { Either::Left(leads.rev()) } else { Either::Right(leads) }
             }))
         });
         Ok(pages.flatten_ok())
@@ -176,24 +179,32 @@ impl Manifest {
         slots: RangeInclusive<Slot>,
         descending: bool,
     ) -> Result<impl Iterator<Item = Result<Position, DiskError>> + Send + use<>, DiskError> {
-        let slots = self.coverage.kept_from().max(*slots.start())..=*slots.end();
+        let leads = self.leads(keys, (*slots.start(), 0)..=(*slots.end(), u32::MAX), descending)?;
+        Ok(leads.map_ok(|(position, _)| position))
+    }
+
+    /// The same among some positions, each with the most instructions that one of the keys receives.
+    pub fn leads(
+        &self,
+        keys: &[Key],
+        within: RangeInclusive<Position>,
+        descending: bool,
+    ) -> Result<impl Iterator<Item = Result<Lead, DiskError>> + Send + use<>, DiskError> {
+        let within = (self.coverage.kept_from(), 0).max(*within.start())..=*within.end();
         let overlaps =
-            |run: &&Arc<Run>| run.first_slot <= *slots.end() && *slots.start() <= run.last_slot;
+            |run: &&Arc<Run>| run.first_slot <= within.end().0 && within.start().0 <= run.last_slot;
         let lists = self.index.iter().filter(overlaps).cartesian_product(keys);
         let lists: Vec<_> =
-            lists.map(|(run, &key)| run.clone().find(key, &slots, descending)).try_collect()?;
-        type Found = Result<Position, DiskError>;
+            lists.map(|(run, &key)| run.clone().find(key, &within, descending)).try_collect()?;
+        type Found = Result<Lead, DiskError>;
         let merged = lists.into_iter().kmerge_by(move |a: &Found, b: &Found| match (a, b) {
-            (Ok(a), Ok(b)) => {
-                if descending {
-                    a > b
-                } else {
-                    a < b
-                }
-            }
+            (Ok(a), Ok(b)) => (a < b) != descending,
             (a, _) => a.is_err(),
         });
-        Ok(merged.dedup_by(|a, b| matches!((a, b), (Ok(a), Ok(b)) if a == b)))
+        Ok(merged.coalesce(|a, b| match (a, b) {
+            (Ok(a), Ok(b)) if a.0 == b.0 => Ok(Ok(a.max(b))),
+            others => Err(others),
+        }))
     }
 }
 
@@ -206,10 +217,11 @@ fn write(entries: impl Iterator<Item = io::Result<Entry>>, out: &mut dyn Write) 
         page[..4].copy_from_slice(&checksum.to_le_bytes());
         out.write_all(page).map(|()| page.clear())
     };
-    let mut previous: Entry = (0, (0, 0));
+    let mut previous = Entry::default();
     for entry in entries {
-        let entry @ (key, (slot, transaction)) = entry?;
-        let (last_key, (last_slot, last_transaction)) = std::mem::replace(&mut previous, entry);
+        let entry @ (key, ((slot, transaction), received)) = entry?;
+        let (last_key, ((last_slot, last_transaction), _)) =
+            std::mem::replace(&mut previous, entry);
         if page.0.len() + LONGEST_ENTRY > PAGE {
             flush(&mut page.0, std::mem::take(&mut count))?;
         }
@@ -218,6 +230,7 @@ fn write(entries: impl Iterator<Item = io::Result<Entry>>, out: &mut dyn Write) 
             page.0.put_u64_le(key);
             page.0.put_u64_le(slot);
             page.0.put_u32_le(transaction);
+            page.0.put_u32_le(received);
         } else if (key, slot) == (last_key, last_slot) {
             page.varint(u64::from(transaction - last_transaction) << 2 | TRANSACTION);
         } else if key == last_key && slot - last_slot < 1 << 62 {
@@ -229,6 +242,9 @@ fn write(entries: impl Iterator<Item = io::Result<Entry>>, out: &mut dyn Write) 
             page.varint((step << 1 ^ step >> 63) as u64);
             page.varint(transaction.into());
         }
+        if count > 0 {
+            page.varint(received.into());
+        }
         (count, total) = (count + 1, total + 1);
     }
     if count > 0 {
@@ -239,7 +255,7 @@ fn write(entries: impl Iterator<Item = io::Result<Entry>>, out: &mut dyn Write) 
 
 fn first_entry(page: &[u8]) -> Entry {
     let mut entry = &page[PAGE_HEAD..];
-    (entry.get_u64_le(), (entry.get_u64_le(), entry.get_u32_le()))
+    (entry.get_u64_le(), ((entry.get_u64_le(), entry.get_u32_le()), entry.get_u32_le()))
 }
 
 fn decode(page: &[u8; PAGE], last: Key) -> Result<Vec<Entry>, Corrupt> {
@@ -248,9 +264,9 @@ fn decode(page: &[u8; PAGE], last: Key) -> Result<Vec<Entry>, Corrupt> {
         return Err(Corrupt);
     }
     let (count, mut varints) = (head.get_u16_le(), Fields(&page[PAGE_HEAD + FULL_ENTRY..]));
-    let (mut key, (mut slot, mut transaction)) = first_entry(page);
     let mut entries = Vec::with_capacity(count.into());
-    entries.push((key, (slot, transaction)));
+    entries.push(first_entry(page));
+    let (mut key, ((mut slot, mut transaction), _)) = entries[0];
     for _ in 1..count {
         if key > last {
             break;
@@ -265,14 +281,14 @@ fn decode(page: &[u8; PAGE], last: Key) -> Result<Vec<Entry>, Corrupt> {
                 (key, transaction) = (key.wrapping_add(first >> 2), varints.varint()? as u32);
             }
         }
-        entries.push((key, (slot, transaction)));
+        entries.push((key, ((slot, transaction), varints.varint()? as u32)));
     }
     Ok(entries)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
+    use std::collections::{BTreeMap, BTreeSet};
 
     use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 
@@ -288,13 +304,10 @@ mod tests {
                 let mut entry = |_| {
                     let key = (random.random_range(0..40u64).pow(2) / 40) << 40;
                     let slot = [0, 5, Slot::MAX - 60][random.random_range(0..3)];
-                    (
-                        key,
-                        (
-                            slot + random.random_range(0..=60),
-                            random.random::<u32>() >> random.random_range(0..32),
-                        ),
-                    )
+                    let slot = slot + random.random_range(0..=60);
+                    let [index, count] =
+                        [(); 2].map(|()| random.random::<u32>() >> random.random_range(0..32));
+                    (key, ((slot, index), count))
                 };
                 let entries: BTreeSet<Entry> = (0..len).map(&mut entry).collect();
                 let (path, sorted) = (format!("{seed}-{number}").into(), entries.iter().copied());
@@ -310,12 +323,12 @@ mod tests {
                     let slots =
                         random.random_range(0..70)..=[40, Slot::MAX][random.random_range(0..2)];
                     let is_wanted =
-                        |(key, (slot, _)): &&Entry| keys.contains(key) && slots.contains(slot);
-                    let expected =
-                        all.iter().filter(is_wanted).map(|entry| entry.1).sorted().dedup();
-                    let mut expected = expected.collect_vec();
+                        |(key, ((slot, _), _)): &&Entry| keys.contains(key) && slots.contains(slot);
+                    let expected = all.iter().filter(is_wanted).map(|entry| entry.1).sorted();
+                    let mut expected = BTreeMap::from_iter(expected).into_iter().collect_vec();
+                    let within = (*slots.start(), 0)..=(*slots.end(), u32::MAX);
                     for descending in [false, true] {
-                        let found = manifest.positions(&keys, slots.clone(), descending).unwrap();
+                        let found = manifest.leads(&keys, within.clone(), descending).unwrap();
                         assert!(found.map(Result::unwrap).eq(expected.clone()), "seed {seed}");
                         expected.reverse();
                     }

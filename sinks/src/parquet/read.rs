@@ -18,7 +18,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use slotflow_chain::Slot;
 use slotflow_chain::mentions::Position;
-use slotflow_chain::rows::{conform, slots, span, tx_indexes};
+use slotflow_chain::rows::{conform, of_transaction, slots, span};
 use slotflow_chain::tables::{Table, with_text};
 
 use super::{Manifest, OpenFile, StoredFile};
@@ -106,14 +106,15 @@ impl Footer {
         wanted: &[Position],
         columns: &[usize],
     ) -> Result<Vec<RecordBatch>> {
+        let is_of_blocks = self.metadata.schema().field(TX_INDEX).name() != "tx_index";
+        let key = if is_of_blocks { &[SLOT][..] } else { &[SLOT, TX_INDEX] };
         let groups = wanted.iter().flat_map(|&(slot, _)| self.groups_in(&(slot..=slot))).dedup();
         let choose = |keys: &RecordBatch| {
-            let (slots, indexes) = (slots(keys), tx_indexes(keys));
+            let slots = slots(keys);
             let within = slots.first().zip(slots.last()).map(|(&a, &b)| (a, 0)..=(b, u32::MAX));
-            let rows_of = |&(slot, index): &Position| {
-                let block = span(slots, slot..=slot);
-                let rows = span(&indexes[block.clone()], index..=index);
-                block.start + rows.start..block.start + rows.end
+            let rows_of = |&position: &Position| match is_of_blocks {
+                true => span(slots, position.0..=position.0),
+                false => of_transaction(keys, position),
             };
             within
                 .into_iter()
@@ -125,13 +126,8 @@ impl Footer {
         let (schema, mut batches) =
             (Arc::new(self.metadata.schema().project(columns)?), Vec::new());
         for groups in groups.collect_vec().chunks(GROUPS_AT_ONCE) {
-            for views in read_chosen(
-                file,
-                &self.as_views,
-                groups.to_vec(),
-                [&[SLOT, TX_INDEX], columns],
-                choose,
-            )? {
+            for views in read_chosen(file, &self.as_views, groups.to_vec(), [key, columns], choose)?
+            {
                 batches.push(conform(&views, &schema)?);
             }
         }
@@ -208,7 +204,8 @@ impl Manifest {
         self.files_of(table, wanted.clone()).map(read).flatten_ok().collect()
     }
 
-    /// The rows of `table` that belong to some transactions, which are in order.
+    /// The rows of `table` that belong to some transactions, which are in order. For a table of
+    /// blocks, they must be of different slots.
     pub fn read_positions(
         &self,
         table: Table,

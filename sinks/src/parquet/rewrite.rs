@@ -44,6 +44,7 @@ impl ParquetStore {
             if self.merging.is_some() {
                 return Next::Wait;
             }
+            rewrite.next = rewrite.next.min(*slots_of(cluster).start());
             let (left, last_slot) = (cluster.to_vec(), *slots_of(cluster).end());
             rewrite.segments =
                 Some(Rewriting { left, last_slot, from: None, drafts: BTreeMap::new() });

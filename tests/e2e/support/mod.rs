@@ -1,5 +1,6 @@
 //! What the tests share: the server under test, its peers, and plain models to compare it with.
 
+pub mod actions;
 pub mod get_block;
 mod node;
 pub mod queries;

@@ -16,10 +16,11 @@ use yellowstone_grpc_proto::prelude as proto;
 use super::base58;
 
 const FEE: u64 = 5000;
-const KNOWN: [(&str, &str); 18] = [
+const KNOWN: [(&str, &str); 19] = [
     ("system", "11111111111111111111111111111111"),
     ("token", "TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA"),
     ("token22", "TokenzQdBNbLqP5VEhdkAS6EPFLC1PHnBqCXEpPxuEb"),
+    ("memo", "MemoSq4gqABAXKb96qnH8TysNcWxMyWCqXgDLGmfcHr"),
     ("staking", "Stake11111111111111111111111111111111111111"),
     ("metaplex", "metaqbxxUerdq28cj1RbAWkYQm3ybzjb6a8bt518x1s"),
     ("tables", "AddressLookupTab1e1111111111111111111111111"),

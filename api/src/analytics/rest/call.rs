@@ -15,6 +15,7 @@ use warp::{Filter, Reply};
 
 use crate::analytics::parse_day;
 use crate::analytics::session::{Asker, Refusal, Session, protocols};
+use crate::http::Parameters;
 
 /// The days that a range with one end has at the other.
 const ALL_DAYS: (i32, i32) = (0, 200_000);
@@ -22,7 +23,7 @@ const ALL_DAYS: (i32, i32) = (0, 200_000);
 /// A request, with the parameters that have not been read yet.
 pub(super) struct Call {
     pub(super) session: Arc<Session>,
-    parameters: Vec<(String, String)>,
+    parameters: Parameters,
 }
 
 /// Why a route has no answer.
@@ -81,10 +82,9 @@ pub(super) enum Granularity {
 }
 
 pub(super) fn calls(session: BoxedFilter<(Arc<Session>,)>) -> BoxedFilter<(Call,)> {
-    let call = |session: Arc<Session>, mut parameters: Vec<(String, String)>| {
+    let call = |session: Arc<Session>, parameters: Vec<(String, String)>| {
         session.meter.describe(&format!("{parameters:?}"));
-        parameters.retain(|(_, value)| !value.is_empty());
-        Call { session, parameters }
+        Call { session, parameters: Parameters::new(parameters) }
     };
     session.and(warp::query()).map(call).boxed()
 }
@@ -92,18 +92,13 @@ pub(super) fn calls(session: BoxedFilter<(Arc<Session>,)>) -> BoxedFilter<(Call,
 impl Call {
     /// Takes the parameters that a type describes.
     pub(super) fn take<T: DeserializeOwned + IntoParams>(&mut self) -> Result<T, Problem> {
-        let names: Vec<_> = T::into_params(|| None).into_iter().map(|it| it.name).collect();
-        let own: Vec<_> =
-            self.parameters.extract_if(.., |(name, _)| names.contains(name)).collect();
-        let text = serde_urlencoded::to_string(own).expect("they are text");
-        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(text.as_bytes()));
-        Ok(serde_path_to_error::deserialize(pairs)?)
+        Ok(self.parameters.take()?)
     }
 
     /// Takes the commitment, which must be all that is left.
     pub(super) fn asker(&mut self) -> Result<Asker<'_>, Problem> {
         let Level { commitment } = self.take()?;
-        match self.parameters.pop() {
+        match self.parameters.0.pop() {
             Some((name, _)) => {
                 Err(Problem::Invalid("unrecognized_keys", name, "Unknown parameter".into()))
             }

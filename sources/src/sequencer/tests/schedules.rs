@@ -287,7 +287,7 @@ fn check(seed: u64) -> usize {
     let mut world = World {
         sequencer,
         model: Model::default(),
-        feeds: Feeds::new(&Default::default()),
+        feeds: Feeds::new(&Default::default(), &Default::default()),
         clients: Default::default(),
     };
     let query = Arc::new(

@@ -1,5 +1,7 @@
 //! Finding, ordering and converting the rows of any table.
 
+mod cells;
+
 use std::ops::{Range, RangeInclusive};
 
 use arrow::array::{AsArray, RecordBatch, RecordBatchOptions, UInt32Array};
@@ -10,7 +12,9 @@ use arrow::compute::{
 use arrow::datatypes::{SchemaRef, UInt32Type, UInt64Type};
 use arrow::error::ArrowError;
 
+pub use self::cells::{Cells, Row};
 use crate::Slot;
+use crate::mentions::Position;
 use crate::tables::Table;
 
 /// The `slot` of each row.
@@ -33,6 +37,13 @@ pub fn span<T: Ord>(sorted: &[T], wanted: RangeInclusive<T>) -> Range<usize> {
 pub fn in_slots(rows: &RecordBatch, wanted: RangeInclusive<Slot>) -> RecordBatch {
     let span = span(slots(rows), wanted);
     rows.slice(span.start, span.len())
+}
+
+/// Where one transaction's rows lie among rows that are in chain order.
+pub fn of_transaction(rows: &RecordBatch, (slot, index): Position) -> Range<usize> {
+    let block = span(slots(rows), slot..=slot);
+    let own = span(&tx_indexes(rows)[block.clone()], index..=index);
+    block.start + own.start..block.start + own.end
 }
 
 /// Rows of `table`, or their first columns, as one batch in chain order. Each part must be in it.
