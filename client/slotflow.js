@@ -5,8 +5,8 @@
 
 const FIRST_DELAY_MILLIS = 100;
 const LONGEST_DELAY_MILLIS = 5000;
-// The endings that subscribing again would only repeat.
-const FOR_GOOD = /cursor is not on this chain|past `toSlot`/;
+// The server's endings that subscribing again would not just repeat.
+const PASSING = /^(the server is stopping|the subscriber fell|history has not been readable)/;
 
 export class SubscriptionError extends Error {
   name = "SubscriptionError";
@@ -48,7 +48,8 @@ async function* connect(url, call, options) {
   let [unread, hasHeard, wake] = [0, false, () => {}];
   /** @param {string} [reason] */
   const end = (reason) => {
-    ending ??= { reason };
+    if (ending) return;
+    ending = { reason };
     socket.onmessage = null;
     socket.close();
     wake();
@@ -110,7 +111,7 @@ async function* follow(url, method, subject, options) {
           throw new SubscriptionError([frame.error.message, frame.error.data].filter(Boolean).join(": "));
         } else if (frame.params?.error) {
           reason = String(frame.params.error);
-          if (FOR_GOOD.test(reason)) throw new SubscriptionError(reason);
+          if (!PASSING.test(reason)) throw new SubscriptionError(reason);
           break;
         }
         hasBegun = true;

@@ -14,8 +14,9 @@ use datafusion::common::DataFusionError;
 use itertools::Itertools;
 use slotflow_chain::tables::Table;
 use slotflow_chain::{Coverage, Slot, SlotSet, rows};
-use slotflow_sinks::Committed;
+use slotflow_sinks::{Committed, Contents};
 
+use crate::scan::external;
 use crate::{Engine, QueryError, Snapshot};
 
 const WINDOW: Slot = 20_000;
@@ -94,12 +95,23 @@ impl Audit {
             );
             figures.insert(table, by_slot(&run(sql).await?)?);
         }
+        // Parquet's index has checksums.
+        let indexed = match &store.contents {
+            Contents::ClickHouse(reader) => {
+                Some(by_slot(&reader.indexed(window).await.map_err(external)?)?)
+            }
+            Contents::Parquet(_) => None,
+        };
         let starts: BTreeMap<Slot, Slot> =
             links.iter().flat_map(|blocks| self.check_links(blocks)).collect();
         for &slot in figures.values().flat_map(BTreeMap::keys).sorted().dedup() {
             let figure = |table: Table, column: usize| *figures[&table].get(&slot)?.get(column)?;
             self.rows += Table::ALL.into_iter().filter_map(|table| figure(table, 0)).sum::<u64>();
-            let what = miscount(&store.coverage, slot, figure);
+            let what = miscount(&store.coverage, slot, figure).or_else(|| {
+                let found = indexed.as_ref()?.get(&slot).and_then(|it| it[0]).unwrap_or(0);
+                let stored = figure(Table::Transactions, 1).filter(|&stored| stored != found)?;
+                Some(format!("the index has {found} of its {stored} transactions"))
+            });
             self.faults.extend(
                 what.map(|what| Fault { slots: *starts.get(&slot).unwrap_or(&slot)..=slot, what }),
             );

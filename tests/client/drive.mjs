@@ -1,4 +1,4 @@
-// Runs the scenario in `node` or in a `browser`, behind proxies that spoil its connections. Each line
+// Runs the scenario in `node`, there with `ws`, or in a `browser`, behind proxies that spoil its connections. Each line
 // of input is the port that the server now has. It prints a line once the subscriptions are under
 // way, and then the results.
 
@@ -66,5 +66,5 @@ const urls = {
   freezing: `ws://${await listen(proxy(() => {}))}`,
   closed: `ws://${await listen(net.createServer((client) => client.destroy()))}`,
 };
-const results = await (place === "browser" ? inBrowser(urls) : run(urls, plan, { WebSocket }));
+const results = await (place === "browser" ? inBrowser(urls) : run(urls, plan, place === "ws" ? { WebSocket } : {}));
 process.stdout.write(`${JSON.stringify(results)}\n`, () => process.exit());

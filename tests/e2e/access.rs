@@ -222,7 +222,9 @@ async fn replies_logs_and_metrics_say_what_operators_expect() {
     }
     let status = server.fetch("/status/").await;
     assert_eq!(header(&status, "x-correlation-id").map(str::len), Some(36));
-    assert_eq!(header(&status, "access-control-allow-origin"), None);
+    for path in ["/status/", "/watchlists", "/v2/health", "/v2/get_filters/"] {
+        assert_eq!(header(&server.fetch(path).await, "access-control-allow-origin"), None);
+    }
     let preflight = server.request(Method::OPTIONS, "/api/v1/query").send().await.unwrap();
     assert_eq!(
         (preflight.status().as_u16(), header(&preflight, "access-control-allow-methods")),

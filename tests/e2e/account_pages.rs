@@ -43,6 +43,9 @@ async fn assert_accounts(server: &Server, all: &[Value], commitment: &str) {
         let end = expected.len().min(skip + limit);
         assert_same(&outlines(list(&page["actions"])), &expected[skip..end], "after a skip");
 
+        let rest = server.actions(&format!("{asked}&skip={skip}")).await;
+        assert_same(&outlines(&rest), &expected[skip..], "all pages after a skip");
+
         let program = &expected[skip]["program"];
         let of_program =
             expected.iter().filter(|it| it["program"] == *program).cloned().collect_vec();
@@ -162,5 +165,28 @@ async fn mainnet_accounts_have_the_records_of_a_scan_of_the_files() {
         eventually("every block", loaded).await;
         server.reach("/store/blocks_in_journal", 0).await;
         assert_accounts(&server, &all, "finalized").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_accounts_at_once_page_over_blocks_that_are_far_apart() {
+    let chain = crate::support::spaced(12, 130);
+    let all = chain.iter().flat_map(of_block).collect_vec();
+    let accounts = &sample(&all, 8)[3..];
+    let is_theirs = |it: &&Value| {
+        accounts.iter().any(|account| list(&it["receivers"]).contains(&json!(account)))
+    };
+    let expected = all.iter().filter(is_theirs).cloned().collect_vec();
+    for backend in Backend::BOTH {
+        let (folder, geyser) = (Folder::new(), Geyser::start().await);
+        let server = folder.run(&(geyser.source() + &backend.store())).await;
+        geyser.finalize(&chain).await;
+        server.reach("/store/committed", chain[11].meta.slot).await;
+        for sort in ["asc", "desc"] {
+            let actions = server
+                .actions(&format!("notified={}&sort={sort}&limit=70", accounts.join(",")))
+                .await;
+            assert_same(&outlines(&actions), &in_order(expected.clone(), sort), sort);
+        }
     }
 }

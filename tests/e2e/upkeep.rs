@@ -94,6 +94,17 @@ async fn assert_found_and_mended(
             .await
             .contains("more than this config keeps")
     );
+    let first = chain[0].meta.slot;
+    node.spoil(move |method, slot| {
+        (method == "getBlock" && slot == Some(first)).then_some(Spoiled::Error(-32009, "missing"))
+    });
+    assert!(folder.refusal(&repair).await.contains("could not be filled"));
+    let mut server = folder.run(config).await;
+    let stored = server.rows("SELECT slot FROM instructions").await.len();
+    assert_eq!(server.get("/v2/history/get_actions").await["total"]["value"], stored);
+    assert_eq!(server.actions("sort=asc&limit=50").await.len(), stored, "half repaired");
+    server.terminate().await;
+    node.spoil(|_, _| None);
     folder.output(&repair).await;
     assert!(folder.output(&["verify", "config.yaml"]).await.contains("0 faults, 0 gaps"));
     let server = folder.run(config).await;
@@ -147,6 +158,7 @@ async fn rows_that_were_changed_in_clickhouse_are_found_and_replaced() {
             slot(6)
         ),
         format!("ALTER TABLE DB.blocks_attempts DELETE WHERE slot = {}", slot(8)),
+        format!("ALTER TABLE DB.mentions_attempts DELETE WHERE slot = {}", slot(1)),
     ] {
         clickhouse.query(&format!("{change} SETTINGS mutations_sync = 2, async_insert = 0")).await;
     }
@@ -154,6 +166,7 @@ async fn rows_that_were_changed_in_clickhouse_are_found_and_replaced() {
         "`logs` has 0 rows",
         "`transactions` has",
         "is not a child of",
+        "the index has 0 of its",
         "`balances` has",
         "no block accounts for them",
     ];

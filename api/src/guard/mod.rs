@@ -28,6 +28,7 @@ use crate::http::Failure;
 
 const FREE: [&str; 7] =
     ["", "/status", "/health", "/v2/health", "/metrics", "/views", "/swagger.json"];
+const PRIVATE: [&str; 4] = ["/admin", "/watchlists", "/v2/get_filters", "/v2/stats/get_api_usage"];
 const CORRELATION: HeaderName = HeaderName::from_static("x-correlation-id");
 const LONGEST_CORRELATION: usize = 128;
 const SLOW: Duration = Duration::from_secs(2);
@@ -88,10 +89,8 @@ impl Guard {
         );
         let (path, is_preflight) = (route(request.uri()), request.method() == Method::OPTIONS);
         // Pages of other sites may read the chain's data, and not how the server is set up.
-        let is_shared = !path.starts_with("/admin")
-            && !path.starts_with("/watchlists")
-            && (!FREE.contains(&path)
-                || ["/health", "/v2/health", "/swagger.json"].contains(&path));
+        let is_shared = !PRIVATE.iter().any(|start| path.starts_with(start))
+            && (!FREE.contains(&path) || ["/health", "/swagger.json"].contains(&path));
         let mut response = match is_preflight {
             true => StatusCode::NO_CONTENT.into_response(),
             false => {

@@ -156,7 +156,7 @@ impl Called {
                 program.into(),
             )?;
         }
-        Ok(Self(programs, Some(name.into()).filter(|name| name != "*" && !name.is_empty())))
+        Ok(Self(programs, (!["*", ""].contains(&name)).then(|| name.into())))
     }
 
     fn is(&self, instruction: Row<'_>) -> bool {

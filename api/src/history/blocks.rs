@@ -15,7 +15,7 @@ use super::values::{SLOTS_IN_EPOCH, timestamp};
 
 /// A block's transactions that are not votes, in SQL.
 pub(super) const TRX_COUNT: &str =
-    "(CAST(transaction_count AS BIGINT) - coalesce(CAST(vote_count AS BIGINT), 0))";
+    "(CAST(transaction_count AS BIGINT) - CAST(vote_count AS BIGINT))";
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -44,6 +44,10 @@ struct OfEpoch {
     version: Option<u32>,
     /// Gives only this leader
     producer: Option<String>,
+    /// The same, since an address is its own key
+    key: Option<String>,
+    /// Only `activated`
+    mode: Option<String>,
 }
 
 /// From `AND` on, that a block's leader is this one, if one is given.
@@ -145,7 +149,10 @@ pub(super) async fn get_blocks(mut call: Call) -> Result<Response, Problem> {
 /// The leaders that history has blocks of in an epoch
 #[utoipa::path(get, path = "/v2/history/get_schedule", params(OfEpoch, Level), responses((status = 200, body = Object), Problem))]
 pub(super) async fn get_schedule(mut call: Call) -> Result<Response, Problem> {
-    let OfEpoch { version, producer } = call.take_last()?;
+    let OfEpoch { version, producer, key, mode } = call.take_last()?;
+    if mode.is_some_and(|mode| mode != "activated") {
+        return Err(Problem::invalid("mode", "blocks show only the schedule that was `activated`"));
+    }
     let last = call.lookup.snapshot.extent.last().unwrap_or(0) / SLOTS_IN_EPOCH;
     let epoch = version.map_or(last, u64::from);
     call.narrow(
@@ -156,7 +163,7 @@ pub(super) async fn get_schedule(mut call: Call) -> Result<Response, Problem> {
     let sql = format!(
         "SELECT leader AS producer_name, count(*) AS blocks FROM blocks WHERE {} AND leader IS NOT NULL{} GROUP BY 1 ORDER BY 1",
         call.in_slots(),
-        led_by(producer)?,
+        led_by(producer)? + &led_by(key)?,
     );
     let producers = call.rows(sql).await?;
     call.reply(json!({"timestamp": first["@timestamp"], "block_num": first["block_num"], "version": epoch, "producers": producers})).await

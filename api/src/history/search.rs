@@ -29,7 +29,7 @@ const LARGEST_ROUND: (usize, Duration) = (8192, Duration::from_millis(40));
 #[into_params(parameter_in = Query)]
 pub(super) struct Slice {
     limit: Option<usize>,
-    /// At most 10,000
+    /// At most 10,000. It counts only without a cursor
     skip: Option<usize>,
     /// That of the page before
     pub(super) cursor: Option<String>,
@@ -98,7 +98,9 @@ impl Slice {
         &self,
         (default, most): (usize, usize),
     ) -> Result<(usize, usize), Problem> {
-        match (self.limit.unwrap_or(default), self.skip.unwrap_or(0)) {
+        // A cursor is already past what the first page skipped.
+        let skip = self.skip.filter(|_| self.cursor.is_none());
+        match (self.limit.unwrap_or(default), skip.unwrap_or(0)) {
             (limit, _) if !(1..=most).contains(&limit) => {
                 Err(Problem::invalid("limit", format!("it must be from 1 to {most}")))
             }

@@ -209,9 +209,10 @@ pub(super) async fn get_trx_count(mut call: Call) -> Result<Response, Problem> {
     call.narrow(start_block.unwrap_or(0)..=end_block.unwrap_or(Slot::MAX));
     let rows = format!("FROM blocks WHERE {}{}", call.in_slots(), led_by(producer)?);
     let figures = |count: &str| {
+        let if_known = "CASE WHEN count(vote_count) = count(*) THEN coalesce";
         format!(
-            "coalesce(sum({TRX_COUNT}), 0) AS {count}, sum(vote_count) AS vote_count, count(*) AS block_count, \
-             coalesce(round(avg({TRX_COUNT}), 2), 0) AS avg_trx_per_block"
+            "{if_known}(sum({TRX_COUNT}), 0) END AS {count}, {if_known}(sum(vote_count), 0) END AS vote_count, \
+             count(*) AS block_count, {if_known}(round(avg({TRX_COUNT}), 2), 0) END AS avg_trx_per_block"
         )
     };
     let sql = format!(

@@ -145,7 +145,10 @@ impl Snapshot {
                 Ok(walk.take(leads, most).map_err(external)?.0)
             }
             Contents::ClickHouse(reader) => {
-                let limits = (most, walk.by_instructions.into());
+                let (limits, stored) =
+                    ((most, walk.by_instructions.into()), self.committed.coverage.slots());
+                let (first, last) = (stored.first().unwrap_or(0), stored.last().unwrap_or(0));
+                let left = (first, 0).max(*left.start())..=(last, u32::MAX).min(*left.end());
                 reader.leads(&walk.keys, left, walk.descending, limits).await.map_err(external)
             }
         }

@@ -9,7 +9,8 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use itertools::Itertools;
-use slotflow_chain::mentions::{Key, Lead, Position};
+use slotflow_chain::Slot;
+use slotflow_chain::mentions::{EVERY, Key, Lead, Position, key_of};
 use slotflow_chain::rows::{Cells, slots, tx_indexes};
 use tokio::task::block_in_place;
 
@@ -19,6 +20,8 @@ use crate::store::Blocks;
 
 /// Up to this many keys have a query each, which reads in order and stops early.
 const FEW_KEYS: usize = 4;
+/// More are read together, in this many slots at first, and then in that many times more each time.
+const WINDOWS: (Slot, Slot) = (64, 16);
 
 static COLUMNS: LazyLock<SchemaRef> = LazyLock::new(|| {
     let columns = [
@@ -56,9 +59,49 @@ impl ClickHouseStore {
 }
 
 impl Reader {
+    /// Each of some slots that the index has transactions of, with their number.
+    pub async fn indexed(
+        self: &Arc<Self>,
+        slots: &RangeInclusive<Slot>,
+    ) -> Result<Vec<RecordBatch>, ClickHouseError> {
+        let (Self { database, condition, .. }, key) = (&**self, key_of(EVERY));
+        let sql = format!(
+            "SELECT slot, toUInt32(uniqExact(tx_index)) FROM `{database}`.{MENTIONS} \
+             WHERE ({condition}) AND key = {key} AND slot BETWEEN {} AND {} GROUP BY slot",
+            slots.start(),
+            slots.end(),
+        );
+        self.clone().select(&sql, Arc::new(COLUMNS.project(&[0, 1])?), None)?.try_collect().await
+    }
+
     /// The first `most` transactions among some positions that may mention any of `keys`, each with
     /// the most instructions that one of them receives, which must be at least `least`.
     pub async fn leads(
+        self: &Arc<Self>,
+        keys: &[Key],
+        within: RangeInclusive<Position>,
+        descending: bool,
+        (most, least): (usize, u32),
+    ) -> Result<Vec<Lead>, ClickHouseError> {
+        let ((mut first, mut last), mut leads) = (within.into_inner(), Vec::new());
+        let mut size = if keys.len() > FEW_KEYS { WINDOWS.0 } else { Slot::MAX };
+        loop {
+            let window = match descending {
+                true => first.max((last.0.saturating_sub(size), 0))..=last,
+                false => first..=last.min((first.0.saturating_add(size), u32::MAX)),
+            };
+            let (is_last, limits) = (window == (first..=last), (most - leads.len(), least));
+            leads.extend(self.leads_at_once(keys, window.clone(), descending, limits).await?);
+            match descending {
+                _ if is_last || leads.len() >= most => return Ok(leads),
+                true => last = (window.start().0 - 1, u32::MAX),
+                false => first = (window.end().0 + 1, 0),
+            }
+            size = size.saturating_mul(WINDOWS.1);
+        }
+    }
+
+    async fn leads_at_once(
         self: &Arc<Self>,
         keys: &[Key],
         within: RangeInclusive<Position>,

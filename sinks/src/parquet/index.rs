@@ -201,6 +201,9 @@ impl Manifest {
             (Ok(a), Ok(b)) => (a < b) != descending,
             (a, _) => a.is_err(),
         });
+        // Runs keep their entries for the slots that a repair has taken out.
+        let stored = self.coverage.slots();
+        let merged = merged.filter_ok(move |lead| stored.contains(lead.0.0));
         Ok(merged.coalesce(|a, b| match (a, b) {
             (Ok(a), Ok(b)) if a.0 == b.0 => Ok(Ok(a.max(b))),
             others => Err(others),
