@@ -27,6 +27,8 @@ pub struct Coverage {
     kept_from: Slot,
     /// The slot and time of the lowest block that has a time.
     earliest: Option<(Slot, i64)>,
+    /// What repairs have taken out. Until it is back it is a gap, also at either end.
+    discarded: Option<(Slot, Slot)>,
 }
 
 impl Coverage {
@@ -91,6 +93,22 @@ impl Coverage {
         self.note_edges(other.edges.clone());
         self.expire_below(other.kept_from);
         self.note_time(other.earliest);
+        other.discarded.into_iter().for_each(|ends| self.note_discarded(ends));
+    }
+
+    fn note_discarded(&mut self, (first, last): (Slot, Slot)) {
+        let (low, high) = self.discarded.unwrap_or((first, last));
+        self.discarded = Some((low.min(first), high.max(last)));
+    }
+
+    /// Takes out slots that are damaged.
+    pub fn discard(&mut self, slots: RangeInclusive<Slot>) {
+        let first = self.first().unwrap_or(Slot::MAX).max(*slots.start());
+        let last = self.last().unwrap_or(0).min(*slots.end());
+        if first <= last {
+            self.note_discarded((first, last));
+        }
+        self.remove(None, slots);
     }
 
     /// Takes out slots that were taken in under `filter`, or with `None` under any.
@@ -177,6 +195,7 @@ impl Coverage {
         let first = self.first().filter(|_| self.kept_from == 0);
         let mut extent = Extent { covered, first, last: self.last(), ..Extent::default() };
         extent.expire_below(self.kept_from);
+        self.discarded.into_iter().for_each(|(first, last)| extent.want(first, Some(last)));
         extent
     }
 }

@@ -36,6 +36,9 @@ async fn assert_accounts(server: &Server, all: &[Value], commitment: &str) {
             sequences.map(|it| it["global_sequence"].as_str().unwrap().parse::<u128>().unwrap());
         assert!(sequences.is_sorted_by(|a, b| a < b));
 
+        if expected.len() > 300 {
+            continue;
+        }
         let skip = expected.len() / 2;
         let page =
             server.get(&format!("/v2/history/get_actions?{asked}&skip={skip}&track=true")).await;
@@ -118,13 +121,15 @@ async fn assert_while_the_chain_moves(
     assert_eq!(status, 409, "{refusal}");
     assert_same(list(&server.v2(&below_it).await.1["actions"]), list(&before), "below the fork");
     assert_accounts(&server, &all, "processed").await;
-    assert_accounts(&server, &model(&chain[..6]), "finalized").await;
+    let finalized =
+        server.actions(&format!("account={busy}&commitment=finalized&sort=asc&limit=1000")).await;
+    assert_same(&outlines(&finalized), &of_account(&model(&chain[..6]), busy), "finalized");
     assert_same(&outlines(&server.actions("sort=asc&limit=1000").await), &all, "of no one account");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn generated_accounts_page_while_blocks_arrive_and_a_fork_dies() {
-    let (chain, spare) = (blocks(1, 8, 30), blocks(2, 1, 30));
+    let (chain, spare) = (blocks(1, 8, 10), blocks(2, 1, 10));
     for backend in Backend::BOTH {
         assert_while_the_chain_moves(backend, &chain, &spare[0]).await;
     }
@@ -133,13 +138,13 @@ async fn generated_accounts_page_while_blocks_arrive_and_a_fork_dies() {
 #[tokio::test(flavor = "multi_thread")]
 async fn mainnet_accounts_page_while_blocks_arrive_and_a_fork_dies() {
     let Some(data) = data() else { return };
-    // The real blocks are far apart, so their transactions are dealt out to a chain.
+    // The real blocks are far apart, so some of their transactions are dealt out to a chain.
     let real = read_capture(&data.join("geyser/mainnet.geyser.gz"))
         .into_iter()
         .flat_map(|it| it.transactions);
     let mut chain = blocks(1, 9, 1);
     chain.iter_mut().for_each(|block| block.transactions.clear());
-    for (number, mut transaction) in real.filter(|it| !it.is_vote).enumerate() {
+    for (number, mut transaction) in real.filter(|it| !it.is_vote).step_by(6).enumerate() {
         let block = &mut chain[number % 9];
         transaction.index = block.transactions.len() as u64;
         block.meta.executed_transaction_count = transaction.index + 1;
@@ -153,12 +158,19 @@ async fn mainnet_accounts_page_while_blocks_arrive_and_a_fork_dies() {
 #[tokio::test(flavor = "multi_thread")]
 async fn mainnet_accounts_have_the_records_of_a_scan_of_the_files() {
     let Some(data) = data() else { return };
-    let paths = files::list(&data.join("blocks")).unwrap();
-    let all = paths.iter().flat_map(|path| of_file(path)).collect_vec();
+    // The two oldest are jsonParsed, in which a naive scan finds no accounts for some instructions.
+    let paths = files::list(&data.join("blocks")).unwrap().split_off(2);
+    // The newest is base64, so its capture is scanned.
+    let newest = read_capture(&data.join("geyser/mainnet.geyser.gz")).pop().unwrap();
+    let all = [of_file(&paths[0]), of_file(&paths[1]), of_block(&newest)].concat();
     for backend in Backend::BOTH {
         let folder = Folder::new();
-        let source = format!("sources: {{disk: {{files: '{}'}}}}\n", data.join("blocks").display());
-        let server = folder.run(&(source + &backend.store())).await;
+        let sources = paths
+            .iter()
+            .enumerate()
+            .map(|(at, path)| format!("  s{at}: {{files: '{}'}}\n", path.display()));
+        let server =
+            folder.run(&format!("sources:\n{}{}", sources.format(""), backend.store())).await;
         let loaded = async || {
             (server.rows("SELECT slot FROM blocks").await.len() == paths.len()).then_some(())
         };

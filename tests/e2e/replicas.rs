@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::access::{IDLE, LIMITED, header, tiers};
 use crate::idls::{order, shop, shop_file};
+use crate::support::script::text;
 use crate::support::{Backend, Folder, Geyser, OwnClickHouse, Redis, Server, blocks, eventually};
 
 async fn health(server: &Server, service: &str, state: &str) -> Value {
@@ -147,7 +148,7 @@ async fn replicas_whose_history_was_decoded_otherwise_share_no_answer() {
             let server = folder.run(&config).await;
             health(&server, "redis", "up").await;
             let reply = server.get("/api/v1/transactions?limit=100").await;
-            answers.push((reply["cached"] == true, reply.to_string().contains("place_order")));
+            answers.push((reply["cached"] == true, reply.to_string().contains(&text("shop"))));
         }
         assert_eq!(answers, [(false, false), (false, true), (true, true)], "{backend:?}");
     }

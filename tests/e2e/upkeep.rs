@@ -100,6 +100,7 @@ async fn assert_found_and_mended(
     });
     assert!(folder.refusal(&repair).await.contains("could not be filled"));
     let mut server = folder.run(config).await;
+    assert_eq!(server.get("/status").await["gaps"][0][0], first);
     let stored = server.rows("SELECT slot FROM instructions").await.len();
     assert_eq!(server.get("/v2/history/get_actions").await["total"]["value"], stored);
     assert_eq!(server.actions("sort=asc&limit=50").await.len(), stored, "half repaired");

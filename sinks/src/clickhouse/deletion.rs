@@ -119,7 +119,7 @@ impl ClickHouseStore {
                     .execute()
                     .await?;
             }
-            some.iter().for_each(|&(first, last)| coverage.remove(None, first..=last));
+            some.iter().for_each(|&(first, last)| coverage.discard(first..=last));
         }
         self.attempt(Record { coverage, ..self.record.clone() }, |_| Vec::new(), &[]).await
     }

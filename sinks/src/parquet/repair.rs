@@ -52,9 +52,7 @@ impl ParquetStore {
         }
         self.publish(|manifest| {
             manifest.segments.retain(|segment| !is_hit(segment.first_slot, segment.last_slot));
-            slots
-                .intervals()
-                .for_each(|(first, last)| manifest.coverage.remove(None, first..=last));
+            slots.intervals().for_each(|(first, last)| manifest.coverage.discard(first..=last));
         })
     }
 
