@@ -65,8 +65,6 @@ export interface ConnectionOptions {
   idleMillis?: number;
   /** How many messages may wait for you before the client pauses, by default 50,000. */
   backlog?: number;
-  /** For Node 20, which has none of its own: the default export of `ws`. */
-  WebSocket?: new (url: string) => unknown;
 }
 
 export interface StreamOptions extends ConnectionOptions {

@@ -38,9 +38,8 @@ function pause(millis, signal) {
  * @returns {AsyncGenerator<any, string | undefined>}
  */
 async function* connect(url, call, options) {
-  const { signal, idleMillis = 60_000, backlog = 50_000, WebSocket: Socket = globalThis.WebSocket } = options;
-  if (!Socket) throw new TypeError("there is no WebSocket here: pass that of `ws` as an option");
-  const socket = /** @type {WebSocket} */ (new Socket(url));
+  const { signal, idleMillis = 60_000, backlog = 50_000 } = options;
+  const socket = new WebSocket(url);
   /** @type {string[]} */
   let waiting = [];
   /** @type {{ reason?: string } | undefined} */
@@ -58,7 +57,7 @@ async function* connect(url, call, options) {
   const watchdog = setInterval(() => (hasHeard ? (hasHeard = false) : end("it was silent")), idleMillis);
   signal?.addEventListener("abort", abort);
   socket.onopen = () => socket.send(JSON.stringify({ jsonrpc: "2.0", id: 1, ...call }));
-  socket.onerror = (event) => end("message" in event ? String(event.message) : "the connection failed");
+  socket.onerror = (event) => end(("message" in event && String(event.message)) || "the connection failed");
   socket.onclose = ({ reason }) => end(reason || "the connection was closed");
   socket.onmessage = ({ data }) => {
     waiting.push(data);
@@ -95,10 +94,10 @@ async function* connect(url, call, options) {
  * @returns {AsyncGenerator<any, void>}
  */
 async function* follow(url, method, subject, options) {
-  const { signal, onRetry, idleMillis, backlog, WebSocket, ...asked } = options;
+  const { signal, onRetry, idleMillis, backlog, ...asked } = options;
   let [hasBegun, failures] = [false, 0];
   while (!signal?.aborted) {
-    const frames = connect(url, { method, params: [subject, asked] }, { signal, idleMillis, backlog, WebSocket });
+    const frames = connect(url, { method, params: [subject, asked] }, { signal, idleMillis, backlog });
     /** @type {string | undefined} */
     let reason;
     try {

@@ -1,4 +1,4 @@
-// Runs the scenario in `node`, there with `ws`, or in a `browser`, behind proxies that spoil its connections. Each line
+// Runs the scenario in `node` or in a `browser`, behind proxies that spoil its connections. Each line
 // of input is the port that the server now has. It prints a line once the subscriptions are under
 // way, and then the results.
 
@@ -11,7 +11,6 @@ import { delimiter, join } from "node:path";
 import { createInterface } from "node:readline";
 
 import { chromium } from "playwright-core";
-import WebSocket from "ws";
 
 import { run } from "./scenario.mjs";
 
@@ -55,7 +54,7 @@ async function inBrowser(urls) {
   try {
     const page = await browser.newPage();
     await page.goto(`http://${await listen(pages)}/`);
-    return await page.evaluate(async ([file, ...rest]) => (await import(file)).run(...rest), [FILES[1], urls, plan, {}]);
+    return await page.evaluate(async ([file, ...rest]) => (await import(file)).run(...rest), [FILES[1], urls, plan]);
   } finally {
     await browser.close();
   }
@@ -66,5 +65,5 @@ const urls = {
   freezing: `ws://${await listen(proxy(() => {}))}`,
   closed: `ws://${await listen(net.createServer((client) => client.destroy()))}`,
 };
-const results = await (place === "browser" ? inBrowser(urls) : run(urls, plan, place === "ws" ? { WebSocket } : {}));
+const results = await (place === "browser" ? inBrowser(urls) : run(urls, plan));
 process.stdout.write(`${JSON.stringify(results)}\n`, () => process.exit());

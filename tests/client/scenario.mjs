@@ -36,20 +36,20 @@ async function refusal(url, query, options) {
 }
 
 /** `urls` are of a proxy that cuts connections, of one that freezes them, and of a closed port. */
-export async function run({ cutting, freezing, closed }, plan, base) {
-  const [live, past] = [{ ...base, fromSlot: plan.first }, { ...base, fromSlot: plan.first, toSlot: plan.last }];
+export async function run({ cutting, freezing, closed }, plan) {
+  const [live, past] = [{ fromSlot: plan.first }, { fromSlot: plan.first, toSlot: plan.last }];
   const results = await Promise.all([
     stream(cutting, plan, { ...live, commitment: "processed" }),
     stream(freezing, plan, { ...live, idleMillis: 500 }),
     stream(cutting, plan, { ...past, backlog: 5 }, 2),
-    view(cutting, plan, { ...base, commitment: "processed" }),
+    view(cutting, plan, { commitment: "processed" }),
   ]);
   const refusals = [
-    await refusal(cutting, { instruction: [] }, base),
-    await refusal(cutting, {}, { ...base, after: `${plan.first}.${"1".repeat(32)}` }),
-    await refusal(cutting, {}, { ...base, toSlot: plan.first }),
-    await refusal(closed, {}, base),
-    await refusal(cutting, {}, { ...base, signal: AbortSignal.timeout(100) }),
+    await refusal(cutting, { instruction: [] }),
+    await refusal(cutting, {}, { after: `${plan.first}.${"1".repeat(32)}` }),
+    await refusal(cutting, {}, { toSlot: plan.first }),
+    await refusal(closed, {}),
+    await refusal(cutting, {}, { signal: AbortSignal.timeout(100) }),
   ];
   return { view: results.pop(), streams: results, refusals };
 }

@@ -27,7 +27,6 @@ async fn follows_through_cuts_forks_and_a_restart(place: &str) {
 
     let mut server = folder.run(&geyser.source()).await;
     let mut command = Command::new("node");
-    command.arg("--experimental-websocket");
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/client/drive.mjs"));
     command.args([place, &plan.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.kill_on_drop(true).spawn().unwrap();
@@ -85,11 +84,6 @@ async fn follows_through_cuts_forks_and_a_restart(place: &str) {
 #[tokio::test(flavor = "multi_thread")]
 async fn in_node() {
     follows_through_cuts_forks_and_a_restart("node").await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn in_node_with_ws() {
-    follows_through_cuts_forks_and_a_restart("ws").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

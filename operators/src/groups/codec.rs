@@ -23,11 +23,11 @@ pub struct Encoded(Option<Rows>);
 
 /// The bytes of one row. Most are short enough to need no allocation.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Row(SmallVec<[u8; 32]>);
+pub struct Row(SmallVec<u8, 32>);
 
 impl From<&[u8]> for Row {
     fn from(bytes: &[u8]) -> Self {
-        Self(SmallVec::from_slice(bytes))
+        Self(bytes.into())
     }
 }
 

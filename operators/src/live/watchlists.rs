@@ -20,7 +20,7 @@ const MOST_LISTS: usize = 10_000;
 const MOST_ADDRESSES: usize = 2_000_000;
 const LONGEST_NAME: usize = 63;
 
-type Shard = HashMap<Account, SmallVec<[Arc<str>; 1]>>;
+type Shard = HashMap<Account, SmallVec<Arc<str>, 1>>;
 
 /// Why an edit is refused.
 #[derive(Debug, thiserror::Error)]

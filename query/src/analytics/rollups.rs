@@ -63,8 +63,8 @@ pub(super) async fn answer(
         && error_pattern.as_ref().or(log_pattern.as_ref()).is_none();
     let needs_types = grouping.has(Dimension::InstructionType) || !filters.types.is_empty();
     let tailored = tailored(filters, grouping).filter(|sql| sql != BY_DAY);
-    let by_day = Some((BY_DAY, DAY)).filter(|_| is_plain && !grouping.needs_hours());
-    let by_hour = Some((BY_HOUR, HOUR)).filter(|_| is_plain && !needs_types);
+    let by_day = (is_plain && !grouping.needs_hours()).then_some((BY_DAY, DAY));
+    let by_hour = (is_plain && !needs_types).then_some((BY_HOUR, HOUR));
     let tailored =
         tailored.as_deref().map(|sql| (sql, if grouping.needs_hours() { HOUR } else { DAY }));
     for rollup in [by_day, by_hour, tailored].into_iter().flatten() {

@@ -156,10 +156,7 @@ impl Plan {
             recent_blockhash: random.random::<Address>().to_vec(),
             instructions,
             versioned: self.version.is_some(),
-            address_table_lookups: Some(lookup)
-                .filter(|_| !loaded.is_empty())
-                .into_iter()
-                .collect(),
+            address_table_lookups: (!loaded.is_empty()).then_some(lookup).into_iter().collect(),
             config: (self.version == Some(1)).then(|| proto::TransactionConfig {
                 priority_fee: Some(self.priority_fee),
                 compute_unit_limit: Some(1_400_000),

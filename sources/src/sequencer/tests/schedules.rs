@@ -167,7 +167,7 @@ impl Endpoint {
         filter: &Filter,
     ) -> (Vec<Message>, Option<u64>) {
         self.next_id += 1;
-        let id = Some(self.next_id).filter(|_| self.has_ids);
+        let id = self.has_ids.then_some(self.next_id);
         let mut messages = contents(block, id.unwrap_or(0));
         messages.retain_mut(|message| match message {
             Message::Transaction { transaction, role, .. } if !filter.takes(transaction) => {
