@@ -11,7 +11,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::config::{Config, Overrides};
 use crate::server::{Mode, Server};
-use crate::{Plugins, capture, check, redecode, repair, simulate, sql, verify};
+use crate::{Plugins, capture, check, etl, redecode, repair, simulate, sql, verify};
 
 /// A Solana streaming database.
 #[derive(Parser)]
@@ -103,6 +103,12 @@ enum Command {
         #[arg(long, value_name = "FOLDER")]
         to: PathBuf,
     },
+    /// Save blocks from RPC as files
+    Extract(etl::extract::Options),
+    /// Append the blocks, transactions and transfers of blocks from RPC to CSV files
+    Stream(etl::stream::Options),
+    /// Turn block files into CSV or Parquet tables, or a graph of transfers
+    Load(etl::load::Options),
     /// Serve a simulated or recorded chain as Geyser and RPC, or write one to a capture
     Simulate(simulate::Options),
     /// Record a Geyser stream to a capture
@@ -139,6 +145,9 @@ async fn run(command: Command, plugins: Plugins) -> anyhow::Result<()> {
         }
         Command::Simulate(options) => return simulate::run(options).await,
         Command::Record(options) => return capture::record(options).await,
+        Command::Extract(options) => return etl::extract::run(options).await,
+        Command::Stream(options) => return etl::stream::run(options).await,
+        Command::Load(options) => return etl::load::run(options).await,
         Command::Sql(options) => return sql::run(options).await,
         Command::Verify { config } => {
             return verify::run(for_store(config, Vec::new(), Vec::new())?, plugins).await;

@@ -7,6 +7,7 @@ mod capture;
 mod check;
 mod cli;
 mod config;
+mod etl;
 mod idls;
 mod redecode;
 mod repair;

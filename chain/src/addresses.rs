@@ -20,7 +20,9 @@ pub const ASSOCIATED_TOKEN: Address = address("ATokenGPvbdGVxr1b2hvZbsiqW5xWH25e
 /// The stake program.
 pub const STAKE: Address = address("Stake11111111111111111111111111111111111111");
 /// The vote program.
-pub const VOTE: Address = address("Vote111111111111111111111111111111111111111");
+pub const VOTE: Address = address(VOTE_TEXT);
+/// The same, in base58.
+pub const VOTE_TEXT: &str = "Vote111111111111111111111111111111111111111";
 /// Metaplex's token metadata program.
 pub const TOKEN_METADATA: Address = address("metaqbxxUerdq28cj1RbAWkYQm3ybzjb6a8bt518x1s");
 

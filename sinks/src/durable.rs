@@ -57,7 +57,7 @@ pub(crate) fn promote_draft(path: &Path) -> Result<(), DiskError> {
 }
 
 /// Writes a file so that it appears whole or not at all.
-pub(crate) fn replace(
+pub fn replace(
     path: &Path,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> Result<(), DiskError> {
@@ -70,7 +70,6 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), DiskError> 
     replace(path, |file| file.write_all(&serde_json::to_vec(value)?))
 }
 
-/// `None` if there is no such file.
 /// What is in a JSON file, if there is one.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, DiskError> {
     match fs::read(path) {
@@ -81,7 +80,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, DiskErro
 
 /// Makes a new name in a folder durable.
 pub(crate) fn sync_parent(path: &Path) -> Result<(), DiskError> {
-    sync_folder(path.parent().unwrap_or(path))
+    sync_folder(Path::new(".").join(path).parent().unwrap_or(path))
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> Result<(), DiskError> {

@@ -6,6 +6,7 @@
 pub mod clickhouse;
 pub mod copy;
 mod durable;
+pub mod files;
 pub mod idls;
 pub mod journal;
 pub mod parquet;
@@ -14,10 +15,11 @@ mod rewrite;
 mod sink;
 mod space;
 mod store;
+pub mod text;
 pub mod views;
 pub mod watchlists;
 
-pub use durable::{DiskError, read_json, write_json};
+pub use durable::{DiskError, read_json, replace, write_json};
 pub use rewrite::{Next, Rewrite};
 pub use sink::{Sink, SinkError};
 pub use space::Disk;

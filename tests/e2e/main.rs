@@ -18,6 +18,8 @@ mod crash;
 mod damage;
 mod decoding;
 mod dialect;
+mod etl;
+mod etl_rpc;
 mod files;
 mod filter;
 mod forks;

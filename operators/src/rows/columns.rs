@@ -10,7 +10,7 @@ use arrow::array::{
     PrimitiveArray, StringArray,
 };
 use arrow::buffer::{Buffer, OffsetBuffer};
-use arrow::datatypes::{Field, Float64Type, UInt8Type, UInt32Type, UInt64Type};
+use arrow::datatypes::{Field, Float64Type, Int64Type, UInt8Type, UInt32Type, UInt64Type};
 
 pub(super) trait Column: Default {
     /// Takes out the values so far, as one or more of the table's columns.
@@ -23,7 +23,7 @@ macro_rules! columns {
         #[derive(Default)]
         pub(super) struct $name { $($column: $kind,)* }
 
-        impl super::columns::Column for $name {
+        impl crate::rows::columns::Column for $name {
             fn finish_into(&mut self, columns: &mut Vec<arrow::array::ArrayRef>) {
                 $(self.$column.finish_into(columns);)*
             }
@@ -54,6 +54,7 @@ pub(super) struct Numbers<T: ArrowPrimitiveType>(Vec<T::Native>, Nulls);
 pub(super) type U8 = Numbers<UInt8Type>;
 pub(super) type U32 = Numbers<UInt32Type>;
 pub(super) type U64 = Numbers<UInt64Type>;
+pub(super) type I64 = Numbers<Int64Type>;
 pub(super) type F64 = Numbers<Float64Type>;
 
 impl<T: ArrowPrimitiveType> Default for Numbers<T> {

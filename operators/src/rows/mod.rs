@@ -4,6 +4,7 @@
 
 mod columns;
 mod decoded;
+pub mod etl;
 mod frames;
 mod parts;
 mod rebuild;

@@ -51,14 +51,25 @@ struct Answer<'a> {
     transactions: Option<Vec<&'a RawValue>>,
 }
 
-/// Reads a block whose slot is one of `slots`.
-pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> {
+/// The block itself, and its hash.
+fn unwrapped(text: &str) -> Result<(Answer<'_>, String), GetBlockError> {
     let mut answer: Answer<'_> = serde_json::from_str(text)?;
     if let Some(error) = answer.error {
         return Err(GetBlockError::Rpc(error));
     }
-    let block = answer.result.take().map_or(answer, |block| *block);
-    let hash = block.blockhash.ok_or(GetBlockError::Missing("blockhash"))?;
+    let mut block = answer.result.take().map_or(answer, |block| *block);
+    let hash = block.blockhash.take().ok_or(GetBlockError::Missing("blockhash"))?;
+    Ok((block, hash))
+}
+
+/// Reads only the slot of a block's parent.
+pub(crate) fn parent(text: &str) -> Result<Slot, GetBlockError> {
+    unwrapped(text)?.0.parent_slot.ok_or(GetBlockError::Missing("parentSlot"))
+}
+
+/// Reads a block whose slot is one of `slots`.
+pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> {
+    let (block, hash) = unwrapped(text)?;
     let parent = block.parent_slot.ok_or(GetBlockError::Missing("parentSlot"))?;
     let parent_hash =
         block.previous_blockhash.ok_or(GetBlockError::Missing("previousBlockhash"))?;

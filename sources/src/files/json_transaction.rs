@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::de::{self, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, de};
 use serde_json::Value;
 use serde_json::value::RawValue;
+use slotflow_chain::addresses::VOTE_TEXT;
 use slotflow_chain::transaction::{Failure, MAX_INSTRUCTION_DATA};
 use slotflow_chain::{Address, base58};
 
+use super::either::{OrObject, Reference};
 use super::{parsed, wire};
 use slotflow_chain::protobuf::Writer;
 use slotflow_chain::transaction::{Call, Signed};
@@ -29,7 +30,7 @@ use ConvertError::Invalid;
 #[derive(Deserialize)]
 struct Entry<'a> {
     #[serde(borrow)]
-    transaction: &'a RawValue,
+    transaction: OrObject<(String, &'a str), JsonSigned<'a>>,
     #[serde(borrow)]
     meta: Option<Meta<'a>>,
     #[serde(default)]
@@ -48,7 +49,7 @@ struct JsonSigned<'a> {
 struct Message<'a> {
     header: Option<Header>,
     #[serde(borrow)]
-    account_keys: Vec<Key<'a>>,
+    account_keys: Vec<OrObject<&'a str, Key<'a>>>,
     recent_blockhash: &'a str,
     instructions: Vec<Instruction<'a>>,
     address_table_lookups: Option<Vec<Lookup<'a>>>,
@@ -64,10 +65,11 @@ struct Header {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged)]
-enum Key<'a> {
-    Bare(&'a str),
-    Described { pubkey: &'a str, signer: bool, writable: bool, source: Option<&'a str> },
+struct Key<'a> {
+    pubkey: &'a str,
+    signer: bool,
+    writable: bool,
+    source: Option<&'a str>,
 }
 
 #[derive(Deserialize)]
@@ -95,14 +97,8 @@ struct Instruction<'a> {
     #[serde(default)]
     accounts: Vec<Reference<'a>>,
     data: Option<&'a str>,
-    parsed: Option<Value>,
+    parsed: Option<&'a RawValue>,
     stack_height: Option<u32>,
-}
-
-/// An account, by position or, in jsonParsed, by address.
-enum Reference<'a> {
-    Index(u8),
-    Address(&'a str),
 }
 
 #[derive(Deserialize)]
@@ -177,13 +173,15 @@ pub(super) fn convert(text: &str) -> Result<Vec<u8>, ConvertError> {
     if entry.version.as_u64() > Some(1) {
         return Err(Invalid("a version above 1"));
     }
-    let transaction = entry.transaction.get();
-    let (signed, accounts) = if transaction.starts_with('{') {
-        from_json(serde_json::from_str(transaction)?, &entry.version)?
-    } else {
-        let (text, encoding): (String, &str) = serde_json::from_str(transaction)?;
-        let bytes = if encoding == "base58" { data(&text)? } else { base64(&text)? };
-        (wire::parse(&bytes).ok_or(Invalid("the transaction's wire format"))?, Accounts::default())
+    let (signed, accounts) = match entry.transaction {
+        OrObject::Object(json) => from_json(json, &entry.version)?,
+        OrObject::Plain((text, encoding)) => {
+            let bytes = if encoding == "base58" { data(&text)? } else { base64(&text)? };
+            (
+                wire::parse(&bytes).ok_or(Invalid("the transaction's wire format"))?,
+                Accounts::default(),
+            )
+        }
     };
     let mut out = Writer(Vec::with_capacity(text.len() * 2 / 3));
     out.bytes(1, signed.signatures.first().ok_or(Invalid("an empty list of signatures"))?);
@@ -202,18 +200,18 @@ fn from_json<'a>(
     let mut accounts = Accounts::default();
     let (mut static_count, mut derived_header) = (0, [0u8; 3]);
     for key in message.account_keys {
-        let (Key::Bare(pubkey) | Key::Described { pubkey, .. }) = key;
+        let (OrObject::Plain(pubkey) | OrObject::Object(Key { pubkey, .. })) = key;
         accounts.all.push(pubkey);
         match key {
-            Key::Described { source: Some("lookupTable"), .. } => continue,
-            Key::Described { signer, writable, .. } => {
+            OrObject::Object(Key { source: Some("lookupTable"), .. }) => continue,
+            OrObject::Object(Key { signer, writable, .. }) => {
                 let [signers, readonly_signed, readonly_unsigned] = &mut derived_header;
                 *signers = signers.saturating_add(signer.into());
                 // Readonly keys come last. An earlier one was demoted by the runtime.
                 let readonly = if signer { readonly_signed } else { readonly_unsigned };
                 *readonly = if writable { 0 } else { readonly.saturating_add(1) };
             }
-            Key::Bare(_) => {}
+            OrObject::Plain(_) => {}
         }
         static_count += 1;
     }
@@ -244,7 +242,7 @@ fn from_json<'a>(
         ]
     });
     let signed = Signed {
-        signatures: signatures.into_iter().map(data).collect::<Result<_, _>>()?,
+        signatures: signatures.into_iter().map(signature).collect::<Result<_, _>>()?,
         header: message.header.map_or(derived_header, |header| {
             [
                 header.num_required_signatures,
@@ -270,7 +268,13 @@ impl Instruction<'_> {
                 .and_then(|position| u8::try_from(position).ok())
                 .ok_or_else(|| ConvertError::UnlistedAccount(address.to_owned())),
         };
-        let (accounts, data) = match (&self.parsed, &self.program_id) {
+        // Most instructions are votes, whose fields are of no use.
+        let is_vote = matches!(self.program_id, Reference::Address(VOTE_TEXT));
+        let read = |text: &RawValue| {
+            if is_vote { Ok(Value::Null) } else { serde_json::from_str(text.get()) }
+        };
+        let fields = self.parsed.map(read).transpose()?;
+        let (accounts, data) = match (&fields, &self.program_id) {
             (Some(fields), Reference::Address(program)) => match parsed::rebuild(program, fields) {
                 Some((accounts, data)) => {
                     (accounts.into_iter().map(Reference::Address).collect(), Some(data))
@@ -350,6 +354,10 @@ fn address(text: &str) -> Result<Address, ConvertError> {
     base58::decode_address(text).ok_or(Invalid("an address"))
 }
 
+fn signature(text: &str) -> Result<Vec<u8>, ConvertError> {
+    base58::decode_signature(text).map(Into::into).ok_or(Invalid("a signature"))
+}
+
 fn data(text: &str) -> Result<Vec<u8>, ConvertError> {
     let bounded = Some(text).filter(|text| text.len() <= 2 * MAX_INSTRUCTION_DATA);
     bounded.and_then(base58::decode).ok_or(Invalid("some base58"))
@@ -357,29 +365,4 @@ fn data(text: &str) -> Result<Vec<u8>, ConvertError> {
 
 fn base64(text: &str) -> Result<Vec<u8>, ConvertError> {
     BASE64_STANDARD.decode(text).map_err(|_| Invalid("some base64"))
-}
-
-// An untagged enum would buffer each of the many account indexes.
-impl<'de: 'a, 'a> Deserialize<'de> for Reference<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-        impl<'de> Visitor<'de> for Either {
-            type Value = Reference<'de>;
-
-            fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.write_str("an account's index or address")
-            }
-
-            fn visit_u64<E: de::Error>(self, index: u64) -> Result<Self::Value, E> {
-                u8::try_from(index)
-                    .map(Reference::Index)
-                    .map_err(|_| E::custom("account index past 255"))
-            }
-
-            fn visit_borrowed_str<E: de::Error>(self, address: &'de str) -> Result<Self::Value, E> {
-                Ok(Reference::Address(address))
-            }
-        }
-        deserializer.deserialize_any(Either)
-    }
 }

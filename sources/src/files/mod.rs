@@ -3,6 +3,7 @@
 //! A file that cannot be read is reported and the rest go on. Its slots show as a gap.
 
 mod capture;
+mod either;
 pub(crate) mod get_block;
 mod json_transaction;
 mod parsed;
@@ -64,11 +65,11 @@ pub fn list(path: &Path) -> Result<Vec<PathBuf>, FileError> {
 
 fn collect(folder: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
     for entry in folder.read_dir()? {
-        let entry = entry?;
-        let (path, name) = (entry.path(), name_of(&entry.path()));
+        let path = entry?.path();
+        let name = name_of(&path);
         if name.starts_with('.') {
             continue;
-        } else if entry.file_type()?.is_dir() {
+        } else if path.is_dir() {
             collect(&path, files)?;
         } else if EXTENSIONS.iter().any(|extension| name.ends_with(extension)) {
             files.push(path);

@@ -175,27 +175,40 @@ impl Client {
         self.note(self.post(method, params).await.and_then(read))
     }
 
+    /// The highest finalized slot.
+    pub(super) async fn tip(&self) -> Result<Slot, CallError> {
+        self.call("getSlot", super::slot_options()).await
+    }
+
     /// The finalized block in `slot`.
     pub(super) async fn block(&self, slot: Slot) -> Result<Block, CallError> {
+        self.get_block(slot, ["base64", "full"], move |body| {
+            get_block::parse(&String::from_utf8_lossy(&body), &[slot])
+        })
+        .await
+    }
+
+    /// Asks for a block in an encoding and a level of detail, and has another thread read the answer.
+    pub(super) async fn get_block<T: Send + 'static>(
+        &self,
+        slot: Slot,
+        [encoding, details]: [&str; 2],
+        read: impl FnOnce(Vec<u8>) -> Result<T, GetBlockError> + Send + 'static,
+    ) -> Result<T, CallError> {
         // With a lower version, one v1 transaction fails the whole block.
         let options = json!({
-            "encoding": "base64", "transactionDetails": "full", "rewards": true,
+            "encoding": encoding, "transactionDetails": details, "rewards": true,
             "commitment": "finalized", "maxSupportedTransactionVersion": 1,
         });
-        let read = move |body: Vec<u8>| {
-            get_block::parse(&String::from_utf8_lossy(&body), &[slot]).map_err(
-                |error| match error {
-                    GetBlockError::Rpc(error) => CallError::from_reply(&error),
-                    GetBlockError::Missing("blockhash") => CallError::Null,
-                    other => CallError::Answer(other.into()),
-                },
-            )
+        let explain = |error| match error {
+            GetBlockError::Rpc(error) => CallError::from_reply(&error),
+            GetBlockError::Missing("blockhash") => CallError::Null,
+            other => CallError::Answer(other.into()),
         };
         let block = async {
             let body = self.post("getBlock", json!([slot, options])).await?;
-            tokio::task::spawn_blocking(move || read(body))
-                .await
-                .map_err(|error| CallError::Answer(error.into()))?
+            let read = tokio::task::spawn_blocking(move || read(body)).await;
+            read.map_err(|error| CallError::Answer(error.into()))?.map_err(explain)
         };
         self.note(block.await)
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 use slotflow_chain::{Block, Slot};
 use tokio::time::sleep;
 
-use super::client::{CallError, Meaning};
+use super::client::{CallError, Client, Meaning};
 use super::{POLL, RpcSource};
 use crate::Message;
 use crate::outlet::{Outlet, Stopped};
@@ -89,19 +89,30 @@ impl RpcSource {
     }
 
     async fn fetch(&self, slot: Slot, outlet: &Outlet) -> Result<Block, SlotError> {
+        let report = |source| outlet.monitor.failed(&SlotError { slot, source });
+        let block = self.client.persist(|| self.client.block(slot), report).await;
+        block.map_err(|source| SlotError { slot, source })
+    }
+}
+
+impl Client {
+    /// Makes a call about a slot until its answer will not change. It waits out an outage, which it reports.
+    pub(super) async fn persist<T, F: Future<Output = Result<T, CallError>>>(
+        &self,
+        call: impl Fn() -> F,
+        report: impl Fn(CallError),
+    ) -> Result<T, CallError> {
         let mut pauses = NOT_YET.into_iter();
         loop {
-            let error = match self.client.block(slot).await {
-                Ok(block) => return Ok(block),
-                Err(source) => SlotError { slot, source },
+            let error = match call().await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
             };
-            match error.source.meaning() {
+            match error.meaning() {
                 // If the node answers other calls, the trouble is with this slot, which must not
                 // hold up the rest for ever.
-                Meaning::Unreachable
-                    if error.source.is_throttling() || self.tip().await.is_err() =>
-                {
-                    outlet.monitor.failed(&error)
+                Meaning::Unreachable if error.is_throttling() || self.tip().await.is_err() => {
+                    report(error)
                 }
                 Meaning::Unreachable | Meaning::NotYet => {
                     sleep(Duration::from_millis(pauses.next().ok_or(error)?)).await

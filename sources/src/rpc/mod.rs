@@ -4,6 +4,7 @@
 //! does, and `backfill` fetches whatever history lacks.
 
 mod accounts;
+mod archive;
 mod backfill;
 mod client;
 mod fetch;
@@ -21,6 +22,7 @@ use slotflow_chain::{BlockHash, Slot};
 use tokio::time::sleep;
 
 pub use self::accounts::Accounts;
+pub use self::archive::{Archive, Unfetched};
 use self::client::{CallError, Client, Meaning};
 pub use self::start::Start;
 use crate::geyser::EndpointError;
@@ -153,7 +155,7 @@ impl RpcSource {
     }
 
     async fn tip(&self) -> Result<Slot, CallError> {
-        self.client.call("getSlot", slot_options()).await
+        self.client.tip().await
     }
 
     fn bytes(&self) -> u64 {
