@@ -4,6 +4,8 @@
 //! the chain or about a particular store.
 
 mod analytics;
+mod flight;
+mod follow;
 mod guard;
 mod history;
 mod http;

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
+use http_body_util::Either;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
 use crate::guard::Guard;
-use crate::{Services, http as routes, websocket};
+use crate::{Services, flight, http as routes, websocket};
 
 /// How long clients get to take their last messages at shutdown.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -58,7 +58,7 @@ pub async fn serve(listener: TcpListener, services: Services, stop: Cancellation
         let service = service_fn(move |request: http::Request<Incoming>| {
             let (routes, guard, sockets, stop) =
                 (routes.clone(), guard.clone(), sockets.clone(), stop.clone());
-            let services = guard.services.clone();
+            let (services, is_flight) = (guard.services.clone(), flight::is_asked_for(&request));
             let handle = async move |mut request| match websocket::accept(&mut request) {
                 Some((response, upgrade)) => {
                     sockets.spawn(counted(websocket::run(upgrade, services, stop)));
@@ -66,7 +66,12 @@ pub async fn serve(listener: TcpListener, services: Services, stop: Cancellation
                 }
                 None => routes.oneshot(request).await.unwrap_or_else(|never| match never {}),
             };
-            guard.pass(request, peer.ip(), handle).map(Ok::<_, Infallible>)
+            async move {
+                Ok::<_, Infallible>(match is_flight && !guard.services.relay_only {
+                    true => flight::answer(guard, request, peer.ip()).await.map(Either::Left),
+                    false => guard.pass(request, peer.ip(), handle).await.map(Either::Right),
+                })
+            }
         });
         tokio::spawn(counted(async move {
             let mut builder = Builder::new(TokioExecutor::new());

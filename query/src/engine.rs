@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
-use datafusion::common::DataFusionError;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{DFSchema, DataFusionError};
 use datafusion::logical_expr::LogicalPlan;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
@@ -168,18 +168,32 @@ impl Engine {
         async { start().await.unwrap_or(Err(QueryError::Crashed)) }.boxed()
     }
 
+    /// A snapshot for a plan. `time` is what ClickHouse gets, where 0 is no limit.
+    pub(crate) async fn reading(
+        &self,
+        plan: &LogicalPlan,
+        commitment: Commitment,
+        time: Duration,
+    ) -> Result<Arc<Reading>, QueryError> {
+        let views = views_read(plan)?;
+        let mut snapshot = self.filled(&views, commitment).await;
+        views.iter().try_for_each(|name| snapshot.view(name).map(drop))?;
+        if views.is_empty() {
+            // For as long as views are held, all that is written to them stays in memory.
+            snapshot.views = Arc::default();
+        }
+        let bounds = Vec::from_iter(views.first().map(|_| Bounds::of(Table::Blocks, &[])));
+        let budget = Some(Budget { time, memory: MEMORY_LIMIT });
+        Ok(Arc::new(Reading { snapshot: snapshot.into(), budget, bounds: bounds.into() }))
+    }
+
     pub(crate) async fn answer(
         &self,
         plan: LogicalPlan,
         commitment: Commitment,
     ) -> Result<Answer, QueryError> {
-        let views = views_read(&plan)?;
-        let snapshot = Arc::new(self.filled(&views, commitment).await);
-        views.iter().try_for_each(|name| snapshot.view(name).map(drop))?;
-        let bounds = Vec::from_iter(views.first().map(|_| Bounds::of(Table::Blocks, &[])));
-        let (slot, first) = (snapshot.extent.last(), snapshot.extent.first());
-        let budget = Some(Budget { time: TIME_LIMIT, memory: MEMORY_LIMIT });
-        let reading = Arc::new(Reading { snapshot, budget, bounds: bounds.into() });
+        let reading = self.reading(&plan, commitment, TIME_LIMIT).await?;
+        let (slot, first) = (reading.snapshot.extent.last(), reading.snapshot.extent.first());
         let start = Instant::now();
         let (schema, batches) = collect(&self.planner, plan, &reading).await?;
         metrics::histogram!(QUERY_SECONDS, "query_type" => "select").record(start.elapsed());
@@ -199,22 +213,27 @@ fn views_read(plan: &LogicalPlan) -> Result<Vec<String>, DataFusionError> {
     Ok(names)
 }
 
+/// The columns of a plan, with the types that it gives them in the end.
+pub(crate) fn for_clients(logical: &DFSchema, typed: &Schema) -> Schema {
+    let typed = types::plain(typed);
+    let fields = logical.columns().into_iter().zip(typed.fields()).map(|(column, field)| {
+        // A join can give two columns one name, and a JSON object would keep only one of them.
+        let is_shared = logical.fields_with_unqualified_name(&column.name).len() > 1;
+        let name = if is_shared { column.flat_name() } else { column.name };
+        field.as_ref().clone().with_name(name).with_nullable(true)
+    });
+    Schema::new(fields.collect::<Vec<_>>())
+}
+
 /// Runs a plan to its end. With a budget, the result is limited too.
 async fn collect(
     planner: &Planner,
     plan: LogicalPlan,
     reading: &Arc<Reading>,
 ) -> Result<(SchemaRef, Vec<RecordBatch>), QueryError> {
-    // A join can give two columns one name, and a JSON object would keep only one of them.
     let logical = plan.schema().clone();
     let mut stream = planner.execute(plan, reading).await?;
-    let physical = types::plain(&stream.schema());
-    let fields = logical.columns().into_iter().zip(physical.fields()).map(|(column, field)| {
-        let is_shared = logical.fields_with_unqualified_name(&column.name).len() > 1;
-        let name = if is_shared { column.flat_name() } else { column.name };
-        field.as_ref().clone().with_name(name).with_nullable(true)
-    });
-    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+    let schema = Arc::new(for_clients(&logical, &stream.schema()));
 
     let (mut batches, mut rows, mut bytes) = (Vec::new(), 0, 0);
     while let Some(batch) = stream.try_next().await? {

@@ -29,6 +29,10 @@ pub enum QueryError {
     ViewFailed(String),
     #[error("there are more than {MOST_GROUPS} groups: narrow the filters, or group by less")]
     TooManyGroups,
+    #[error(
+        "a fork, a backfill or retention has changed these slots since the query was described: begin again"
+    )]
+    Moved,
     #[error("history has no trades of it")]
     NoTrades,
     #[error("cannot read history")]

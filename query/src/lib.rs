@@ -18,6 +18,7 @@ mod growth;
 mod history;
 pub mod lookup;
 mod planner;
+pub mod pull;
 mod pushdown;
 mod redecode;
 mod scan;

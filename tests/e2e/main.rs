@@ -22,6 +22,7 @@ mod etl;
 mod etl_rpc;
 mod files;
 mod filter;
+mod flight;
 mod forks;
 mod formats;
 mod geyser;

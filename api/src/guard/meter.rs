@@ -122,6 +122,11 @@ impl Meter {
         self.bill.lock().balance.as_ref().is_none_or(|balance| balance.is_granted)
     }
 
+    /// For as long as this is held, the request goes on: it counts as running, and pays for the time.
+    pub(crate) fn linger(self: &Arc<Self>) -> impl Send + Sync + use<> {
+        (self.guard.budgets.account(self.client), Clock(Some((self.clone(), Instant::now()))))
+    }
+
     /// The reply of `work` with the limit's headers, or a refusal.
     pub(super) async fn around(self: &Arc<Self>, work: impl Future<Output = Response>) -> Response {
         if self.limit().is_none() {

@@ -36,6 +36,7 @@ impl From<QueryError> for Failure {
             | QueryError::TooManyGroups
             | QueryError::OutOfMemory
             | QueryError::TimedOut => StatusCode::UNPROCESSABLE_ENTITY,
+            QueryError::Moved => StatusCode::CONFLICT,
             QueryError::Filling | QueryError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
             QueryError::Crashed | QueryError::Damaged(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };

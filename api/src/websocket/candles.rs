@@ -8,7 +8,7 @@ use slotflow_chain::Commitment;
 use slotflow_query::views::CandleRead;
 use slotflow_query::{Engine, QueryError};
 
-use super::views::{DIFF, RETRY};
+use crate::follow::{DIFF, RETRY};
 use crate::http::{candle_read, rows_as_json};
 
 /// The view that they are folded from.
