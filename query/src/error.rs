@@ -30,9 +30,11 @@ pub enum QueryError {
     #[error("there are more than {MOST_GROUPS} groups: narrow the filters, or group by less")]
     TooManyGroups,
     #[error(
-        "a fork, a backfill or retention has changed these slots since the query was described: begin again"
+        "a fork, a backfill, retention or an IDL has changed these slots since the query was described: begin again"
     )]
     Moved,
+    #[error("this server has not reached slot {0}: try again")]
+    Behind(slotflow_chain::Slot),
     #[error("history has no trades of it")]
     NoTrades,
     #[error("cannot read history")]

@@ -14,8 +14,8 @@ from servers import CLICKHOUSE, INSTRUCTIONS_IN_A_BLOCK, Http, free_port, servin
 
 BUILT_IN = Path(__file__).parents[2] / "configs" / "views"
 NO_VIEWS = {path.stem: "false" for path in BUILT_IN.glob("*.sql")}
-# Only what the benchmarks read, to spare the disk.
-TENFOLD = "keep: {tables: [instructions, balances, token_balances, transfers]}"
+# Few tables, to spare the disk. `onefold` has the same ones, to compare it with.
+TENFOLD = "keep: {tables: [instructions, balances]}"
 
 
 @contextmanager
@@ -28,9 +28,9 @@ def loaded(args: argparse.Namespace, name: str, store: str = "") -> Iterator[Htt
     os.mkfifo(feed)
     config = f"port: {port}\nsources: {{chain: {{files: chain.geyser}}}}\nstore: {{{store}}}"
     config += "\nrate_limit: false"
-    rows = args.rows
-    if name == "tenfold":
-        rows, config = 10 * rows, f"{config}\nviews: {json.dumps(NO_VIEWS)}"
+    rows = args.rows * (10 if name == "tenfold" else 1)
+    if store == TENFOLD:
+        config += f"\nviews: {json.dumps(NO_VIEWS)}"
     (folder / "config.yaml").write_text(config)
     with serving([args.slotflow, "run", str(folder / "config.yaml")], port) as (server, pid):
         if not done.exists():
@@ -92,8 +92,8 @@ def stores(description: str | None) -> Iterator[tuple[Path, dict[str, Http], Htt
 
     with ExitStack() as stack:
         servers = {"parquet": stack.enter_context(loaded(args, "parquet"))}
-        if args.tenfold:
-            servers["tenfold"] = stack.enter_context(loaded(args, "tenfold", TENFOLD))
+        for name in ["onefold", "tenfold"] if args.tenfold else []:
+            servers[name] = stack.enter_context(loaded(args, name, TENFOLD))
         port = free_port()
         words = ["--path", str(args.folder / "peer"), "--http-port", str(port)]
         words += ["--tcp-port", str(free_port())]

@@ -86,10 +86,14 @@ async fn the_parts_of_a_read_are_of_one_slot_or_are_refused() {
             "len((info := describe({CALLS:?})).endpoints), int(info.schema.metadata[b'slotflow-slot'])"
         );
         assert_eq!(python.eval(&parts).await, json!([3, chain[4].meta.slot]));
+        let later = format!("SELECT slot FROM blocks WHERE slot > {}", chain[4].meta.slot);
+        python.eval(&format!("(none_yet := describe({later:?}))")).await;
         geyser.finalize(&chain[5..]).await;
         server.reach("/finalized", chain[7].meta.slot).await;
         assert_same(&in_order(&python.eval("in_parallel(info)").await), &expected, "pinned");
         python.assert_refused("in_parallel(on_fork)", "begin again").await;
+        assert_eq!(python.eval("in_parallel(none_yet)").await, json!([]));
+        assert_eq!(python.eval("len(describe('SELECT now() FROM blocks').endpoints)").await, 1);
 
         let expected = in_order(&server.sql("confirmed", CALLS).await["rows"]);
         let frame = python.eval(&format!("len(get({CALLS:?}).read_pandas())")).await;
@@ -145,7 +149,12 @@ async fn tables_and_views_are_listed_read_whole_and_queried_with_parameters() {
         let rows = python.eval(&format!(r#"execute({sql:?}, {slot}, "' OR 1=1 --\\")"#)).await;
         assert_eq!(rows, json!([{"slot": slot, "text": "' OR 1=1 --\\"}]));
     }
+    let page =
+        python.eval("execute('SELECT * FROM range(9) ORDER BY 1 OFFSET ? LIMIT ?', 5, 1)").await;
+    assert_eq!(page, json!([{"value": 5}]));
     for (expression, reason) in [
+        ("execute('SELECT $1 = $1', 'a' * 600_000)", "over 1 MiB"),
+        ("execute('SELECT $1', [1])", "cannot be a List"),
         ("execute('SELECT $1 * $1', 2 ** 62)", "out of range"),
         ("execute('SELECT $1, $2', 1)", "no value for the parameter $2"),
         ("execute('DROP TABLE blocks')", "DDL not supported"),

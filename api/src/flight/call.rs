@@ -1,6 +1,7 @@
 //! One call: what its descriptor or ticket asks for, and the description or the rows of that.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
@@ -14,7 +15,7 @@ use itertools::Itertools;
 use prost::Message;
 use serde_json::{Value, json};
 use slotflow_chain::Commitment;
-use slotflow_query::pull::Pull;
+use slotflow_query::pull::{Batches, Pull};
 use slotflow_query::{Answer, Engine};
 use tonic::{Request, Status};
 
@@ -25,6 +26,8 @@ use crate::guard::Meter;
 use crate::http::Failure;
 
 const COMMITMENT: &str = "slotflow-commitment";
+/// The longest that a query over HTTP can run.
+const PAID_AT_ONCE: Duration = Duration::from_secs(30);
 
 pub(super) type Messages<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -68,6 +71,18 @@ fn encoded(
     let encoder = FlightDataEncoderBuilder::new().with_schema(schema.clone());
     let rows = rows.map(move |rows| Ok(rows?.with_schema(schema.clone())?));
     encoder.build(rows).map_err(Into::into).boxed()
+}
+
+/// The same rows, no faster than the client's budget pays for the work.
+fn metered(rows: Batches, meter: Option<Arc<Meter>>) -> Batches {
+    let next = async |(mut rows, meter, mut unpaid): (Batches, Option<Arc<Meter>>, Duration)| {
+        if let Some(meter) = meter.as_ref().filter(|_| unpaid > PAID_AT_ONCE) {
+            meter.pay_again(std::mem::take(&mut unpaid)).await;
+        }
+        let start = Instant::now();
+        Some((rows.next().await?, (rows, meter, unpaid + start.elapsed())))
+    };
+    stream::unfold((rows, meter, Duration::ZERO), next).boxed()
 }
 
 impl Call {
@@ -130,11 +145,14 @@ impl Call {
             Asked::Tail(tail) => (Schema::clone(&tail.open(&self.engine)?.1), same),
             Asked::Query(pull) => {
                 let (answer, parts) = self.engine.split(pull.clone()).await.map_err(status)?;
+                // Without parts it is read whole, and only then is its slot known.
+                let schema = if parts.is_empty() {
+                    Schema::clone(&answer.schema)
+                } else {
+                    labelled(&answer)
+                };
                 let parts = parts.into_iter().map(Some).pad_using(1, |_| None);
-                (
-                    labelled(&answer),
-                    parts.map(|part| as_json(&Pull { part, ..pull.clone() })).collect(),
-                )
+                (schema, parts.map(|part| as_json(&Pull { part, ..pull.clone() })).collect())
             }
         };
         let endpoints = tickets
@@ -155,7 +173,7 @@ impl Call {
             Asked::Query(pull) => {
                 self.meter.iter().for_each(|meter| meter.describe(&pull.sql));
                 let (answer, rows) = self.engine.pull(pull).await.map_err(status)?;
-                encoded(labelled(&answer).into(), rows.map_err(status))
+                encoded(labelled(&answer).into(), metered(rows, self.meter.clone()).map_err(status))
             }
         };
         let running = self.meter.as_ref().map(Meter::linger);

@@ -25,6 +25,8 @@ use crate::Services;
 
 const PREPARE: &str = "CreatePreparedStatement";
 const CLOSE: &str = "ClosePreparedStatement";
+/// Enough for a row of parameters and its dictionaries.
+const MOST_MESSAGES: usize = 16;
 const READ_ONLY: &str = "nothing can be written: only a prepared query's parameters can be put";
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -95,7 +97,8 @@ impl FlightService for Flight {
         let CommandPreparedStatementQuery { prepared_statement_handle } =
             command.ok_or_else(|| invalid(READ_ONLY))?;
         let mut pull: Pull = serde_json::from_slice(&prepared_statement_handle).map_err(invalid)?;
-        let messages = stream::iter([Ok(first)]).chain(messages).map_err(Into::into);
+        let messages =
+            stream::iter([Ok(first)]).chain(messages.take(MOST_MESSAGES)).map_err(Into::into);
         let (mut batches, mut rows) = (FlightRecordBatchStream::new_from_flight_data(messages), 0);
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows();

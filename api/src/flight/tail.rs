@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Int8Array, RecordBatch};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use arrow_flight::FlightData;
 use arrow_flight::encode::FlightDataEncoderBuilder;
 use futures::{SinkExt, StreamExt, TryStreamExt, stream};
@@ -41,12 +41,11 @@ async fn message(schema: SchemaRef, (head, rows): Step) -> Result<FlightData, St
     let whole = |(rows, diffs): (RecordBatch, Option<_>)| {
         let rows =
             with_diffs(&rows, diffs.unwrap_or_else(|| Int8Array::from_value(1, rows.num_rows())))?;
-        match rows
-            .schema_ref()
-            .fields()
-            .iter()
-            .map(|it| it.name())
-            .eq(schema.fields().iter().map(|it| it.name()))
+        // Text can be held in several ways.
+        let outline = |it: &FieldRef| {
+            (it.name().clone(), Some(it.data_type().clone()).filter(DataType::is_primitive))
+        };
+        match rows.schema_ref().fields().iter().map(outline).eq(schema.fields().iter().map(outline))
         {
             true => Ok(conform(&rows, &schema)?),
             false => {

@@ -4,7 +4,7 @@
 //! that is raised to what its time comes to, also if its client has left.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, SecondsFormat};
 use http::HeaderName;
@@ -120,6 +120,16 @@ impl Meter {
                 bill.balance.take().filter(|before| !before.is_granted).or(Some(balance));
         }
         self.bill.lock().balance.as_ref().is_none_or(|balance| balance.is_granted)
+    }
+
+    /// Pays for work that has gone on for so long, as soon as the budget allows.
+    pub(crate) async fn pay_again(&self, time: Duration) {
+        self.add(time.as_secs_f64() * SCORE_OF_A_SECOND);
+        while let Some(price) = self.limit().map(price_at)
+            && !self.guard.budgets.spend(self.client, price, false).await.is_granted
+        {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// For as long as this is held, the request goes on: it counts as running, and pays for the time.

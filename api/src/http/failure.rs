@@ -37,7 +37,9 @@ impl From<QueryError> for Failure {
             | QueryError::OutOfMemory
             | QueryError::TimedOut => StatusCode::UNPROCESSABLE_ENTITY,
             QueryError::Moved => StatusCode::CONFLICT,
-            QueryError::Filling | QueryError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
+            QueryError::Filling | QueryError::Behind(_) | QueryError::Store(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             QueryError::Crashed | QueryError::Damaged(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         // The cause names files and hosts, which is for the operator and not for the client.

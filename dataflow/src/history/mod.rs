@@ -36,7 +36,7 @@ pub use self::redecoding::{Progress, Redecoding, Stage};
 use crate::views::{Order, ViewControl};
 
 /// The most bytes of blocks between the sequencer and the catalog. At the limit, sources wait.
-const BYTES_IN_FLIGHT: usize = 48 << 20;
+const BYTES_IN_FLIGHT: usize = 32 << 20;
 /// What any event counts for at the least.
 const EVENT_BYTES: usize = 16 << 10;
 

@@ -8,7 +8,7 @@ use slotflow_query::Change;
 use super::tip::Tip;
 
 /// The least time between lots, unless they have this many bytes.
-const LOTS: (Duration, usize) = (Duration::from_millis(300), 32 << 20);
+const LOTS: (Duration, usize) = (Duration::from_millis(300), 16 << 20);
 const LOTS_UNDER_RECENT_BLOCKS: (Duration, usize) = (Duration::from_secs(2), 96 << 20);
 
 #[derive(Default)]

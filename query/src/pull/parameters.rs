@@ -8,8 +8,13 @@ use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::{Expr, Value, visit_expressions_mut};
+use datafusion::sql::sqlparser::ast::{Expr, Value, visit_expressions, visit_expressions_mut};
 use serde::{Deserialize, Serialize};
+
+use crate::types;
+
+/// Of all values together, each as often as it is used.
+const MOST_BYTES: usize = 1 << 20;
 
 /// See the module's documentation.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,13 +31,16 @@ pub enum Parameter {
 impl Parameter {
     /// From the first row of a column. A time becomes text, which SQL compares with times.
     pub fn of(column: &ArrayRef) -> Result<Self> {
+        let kind = types::of_values(column.data_type());
+        if kind.is_nested() {
+            return plan_err!("a parameter cannot be a {kind}");
+        }
         let text = array_value_to_string(column, 0)?;
-        Ok(match column.data_type() {
+        Ok(match kind {
             _ if column.logical_nulls().is_some_and(|nulls| nulls.is_null(0)) => Self::Null,
             DataType::Boolean => Self::Flag(text == "true"),
             DataType::Binary | DataType::LargeBinary | DataType::BinaryView => Self::Bytes(text),
             kind if kind.is_numeric() => Self::Number(text),
-            kind if kind.is_nested() => return plan_err!("a parameter cannot be a {kind}"),
             _ => Self::Text(text),
         })
     }
@@ -51,11 +59,21 @@ impl Parameter {
 /// Puts values in for `$1` or `?`, or nulls without any, and says how many it takes.
 pub(super) fn bind(statement: &mut Statement, values: Option<&[Parameter]>) -> Result<usize> {
     let (Statement::Statement(statement), mut count) = (statement, 0) else { return Ok(0) };
+    // A statement is not visited in the order of its text.
+    let (mut marks, mut bytes) = (Vec::new(), 0);
+    _ = visit_expressions(statement, |expr| {
+        if let Expr::Value(it) = expr
+            && it.value == Value::Placeholder("?".into())
+        {
+            marks.push(it.span.start);
+        }
+        ControlFlow::<()>::Continue(())
+    });
     let flow = visit_expressions_mut(statement, |expr| {
         let Expr::Value(literal) = expr else { return ControlFlow::Continue(()) };
         let Value::Placeholder(name) = &literal.value else { return ControlFlow::Continue(()) };
         let number = if name == "?" {
-            Some(count + 1)
+            Some(marks.iter().filter(|&&mark| mark <= literal.span.start).count())
         } else {
             name.get(1..).and_then(|it| it.parse::<u16>().ok()).map(usize::from)
         };
@@ -67,6 +85,12 @@ pub(super) fn bind(statement: &mut Statement, values: Option<&[Parameter]>) -> R
                 "there is no value for the parameter {name}"
             ));
         };
+        if let Parameter::Number(text) | Parameter::Text(text) | Parameter::Bytes(text) = value {
+            bytes += text.len();
+        }
+        if bytes > MOST_BYTES {
+            return ControlFlow::Break(plan_datafusion_err!("the parameters come to over 1 MiB"));
+        }
         (count, literal.value) = (count.max(number), value.literal());
         ControlFlow::Continue(())
     });
