@@ -159,6 +159,7 @@ async fn a_watchlist_is_read_as_users_save_it_or_refused_whole() {
     }
     for (method, name, body, status, reason) in [
         (Method::PUT, "two", format!("{a}\n\n{b}!"), 400, "line 3"),
+        (Method::PUT, "two", "\n".into(), 400, "the body is empty"),
         (Method::PUT, "..%2Ftwo", a.clone(), 400, "name is 1 to 63"),
         (Method::PATCH, "two", json!({"delete": [a]}).to_string(), 400, "unknown field `delete`"),
         (Method::PATCH, "three", "{}".into(), 404, "no watchlist named"),

@@ -21,6 +21,7 @@ use super::Level;
 use super::action::{Action, Actions, SHOWN, name_of};
 use super::call::{Call, Envelope, Period, Problem, address};
 use super::fields::{self, Field, Kind, Known};
+use super::memo::Words;
 use super::search::{Emit, MOST_SKIPPED, Order, Page, Paging, Search, Slice, Total, is_descending};
 use super::values::raw;
 
@@ -119,14 +120,6 @@ struct Found {
 /// One item of `filter`: programs and a name, either of which may be any.
 pub(super) struct Called(pub(super) Option<Vec<String>>, Option<String>);
 
-/// A search of a memo's words.
-struct Words {
-    wanted: Vec<String>,
-    /// By the length of the word, unless it is given.
-    fuzziness: Option<usize>,
-    needs_all: bool,
-}
-
 /// Which instructions are wanted.
 #[derive(Default)]
 struct Sieve {
@@ -168,51 +161,6 @@ impl Called {
         let program = instruction.text("program_id").unwrap_or_default();
         self.0.as_ref().is_none_or(|all| all.iter().any(|it| it == program))
             && self.1.as_ref().is_none_or(has_name)
-    }
-}
-
-fn words(text: &str) -> impl Iterator<Item = String> {
-    text.split(|letter: char| !letter.is_alphanumeric())
-        .filter(|it| !it.is_empty())
-        .map(str::to_lowercase)
-}
-
-impl Words {
-    fn new(text: &str, asked: &Asked) -> Result<Self, Problem> {
-        let fuzziness = match &asked.match_fuzziness.as_deref().unwrap_or("0").to_lowercase()[..] {
-            "auto" => None,
-            digit @ ("0" | "1" | "2") => digit.parse().ok(),
-            _ => return Err(Problem::invalid("match_fuzziness", "expected 0, 1, 2 or AUTO")),
-        };
-        let needs_all = match &asked.match_operator.as_deref().unwrap_or("and").to_lowercase()[..] {
-            operator @ ("and" | "or") => operator == "and",
-            _ => return Err(Problem::invalid("match_operator", "expected `and` or `or`")),
-        };
-        let wanted = words(text).take(MOST_FILTERS + 1).collect_vec();
-        match wanted.len() {
-            1..=MOST_FILTERS => Ok(Self { wanted, fuzziness, needs_all }),
-            _ => Err(Problem::invalid(
-                "transfer.memo",
-                format!("it must have 1 to {MOST_FILTERS} words"),
-            )),
-        }
-    }
-
-    fn are_in(&self, memo: &str) -> bool {
-        let is_there = |wanted: &String| {
-            let most = self.fuzziness.unwrap_or((wanted.chars().count() / 3).min(2));
-            let is_near = |word: &str| {
-                most > 0
-                    && word.len().abs_diff(wanted.len()) <= 4 * most
-                    && strsim::osa_distance(word, wanted) <= most
-            };
-            words(memo).any(|word| word == *wanted || is_near(&word))
-        };
-        if self.needs_all {
-            self.wanted.iter().all(is_there)
-        } else {
-            self.wanted.iter().any(is_there)
-        }
     }
 }
 
@@ -291,7 +239,11 @@ impl Call {
         for mut field in self.take_fields(KNOWN).await? {
             match field.path.strip_prefix(OF_TRANSFER) {
                 None => sieve.fields.push(field),
-                Some(MEMO) => sieve.memos.push(Words::new(&field.text, asked)?),
+                Some(MEMO) => sieve.memos.push(Words::new(
+                    &field.text,
+                    asked.match_fuzziness.as_deref(),
+                    asked.match_operator.as_deref(),
+                )?),
                 Some(rest) => {
                     field.path = rest.into();
                     sieve.of_transfer.push(field);

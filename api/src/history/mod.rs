@@ -10,6 +10,7 @@ mod call;
 mod creations;
 mod deltas;
 mod fields;
+mod memo;
 mod search;
 mod service;
 mod state;

@@ -74,6 +74,10 @@ async fn edit(
     let work = move || {
         let text = encoding_rs::UTF_8.decode(&body).0;
         let edit = match method {
+            // A failed export leaves an empty file, which would silence the list's subscribers.
+            Method::PUT if text.trim().is_empty() => {
+                return Err(Failure::bad_request("the body is empty: to empty a list, put `[]`"));
+            }
             Method::PUT => Edit::Replace(read_addresses(&text)?),
             Method::PATCH => {
                 let Amendment { add, remove } = serde_json::from_str(&text)
