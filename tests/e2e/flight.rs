@@ -156,7 +156,7 @@ async fn tables_and_views_are_listed_read_whole_and_queried_with_parameters() {
         ("execute('SELECT $1 = $1', 'a' * 600_000)", "over 1 MiB"),
         ("execute('SELECT $1', [1])", "cannot be a List"),
         ("execute('SELECT $1 * $1', 2 ** 62)", "out of range"),
-        ("execute('SELECT $1, $2', 1)", "no value for the parameter $2"),
+        ("execute('SELECT $1 + $2', 1)", "no value for the parameter $2"),
         ("execute('DROP TABLE blocks')", "DDL not supported"),
         ("get('SELECT nothing FROM blocks')", "nothing"),
         ("get('SELECT 1 / (500000 - value) FROM range(1000000)').read_all()", "ivide by zero"),

@@ -320,7 +320,11 @@ mod tests {
             }
             let merged = Run::merge(folder.path(), "merged".into(), &index, 0, || Ok(())).unwrap();
             for index in [index, vec![merged]] {
-                let manifest = Manifest { index, ..Manifest::default() };
+                let mut manifest = Manifest { index, ..Manifest::default() };
+                for slot in [0, Slot::MAX] {
+                    let header = slotflow_chain::BlockHeader { slot, ..Default::default() };
+                    manifest.coverage.add(&Arc::default(), &header);
+                }
                 for _ in 0..40 {
                     let keys = [(); 2].map(|()| random.random_range(0..41) << 40);
                     let slots =
