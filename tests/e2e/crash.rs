@@ -103,14 +103,25 @@ async fn promise_2_clickhouse_killed_at_random_loses_and_doubles_nothing_and_del
         }
         geyser.finalize(&blocks[5..]).await;
         own.restart().await;
-        eventually("the journal to be committed", async || {
+        let store = eventually("the journal to be committed", async || {
             assert_eq!(own.database.query(whole).await, "0\t0");
-            (server.get("/status").await["store"]["committed"] == blocks[5].meta.slot).then_some(())
+            Some(server.get("/status").await["store"].take())
+                .filter(|it| it["committed"] == blocks[5].meta.slot)
         })
         .await;
+        assert_eq!(store["error"], json!(null), "the outage is over");
+        // As if it had died between noting the next commit's token and adding its row.
+        let token =
+            format!("insert_deduplication_token = '{}.0'", store["commits"].as_u64().unwrap() + 1);
+        own.database
+            .query(&format!(
+                "INSERT INTO DB.commits (number) SETTINGS async_insert = 0, {token} VALUES (0)"
+            ))
+            .await;
     }
     assert_holds(&server, &chain).await;
-    assert_eq!(server.get("/health").await["status"], "healthy");
+    let is_healthy = async || (server.get("/health").await["status"] == "healthy").then_some(());
+    eventually("it to be healthy", is_healthy).await;
     let transactions: usize = chain.iter().map(|block| block.transactions.len()).sum();
     assert_eq!(
         own.database.query("SELECT count() FROM DB.transactions").await,

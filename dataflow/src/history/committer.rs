@@ -56,6 +56,10 @@ impl Committer {
             let drained = self.drained.clone();
             let result = patiently(drained.clone(), self.commit(&blocks)).await?;
             let mut is_busy = !blocks.is_empty();
+            // ClickHouse is there, so an upkeep that failed for want of it need not wait.
+            if is_busy && result.is_ok() && matches!(self.store, Store::ClickHouse(_)) {
+                upkeep.next = Instant::now();
+            }
             if result.is_ok() && !rewrite.as_ref().is_some_and(Rewrite::holds_files) {
                 drained.run_until_cancelled(self.maintain(&mut upkeep)).await;
             }

@@ -41,6 +41,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a start waits for ClickHouse when it could go on without.
 const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
+const MOST_TOKENS: u32 = 4;
 /// A copy of the latest commit, beside the journal, to start from while ClickHouse is away.
 const NOTE: &str = "clickhouse.json";
 
@@ -232,18 +233,20 @@ impl ClickHouseStore {
         let inserts = Table::ALL.map(|table| self.insert(table, rows(table), &record));
         futures::try_join!(try_join_all(inserts), self.insert_mentions(indexed, attempt))?;
 
-        let insert =
-            self.client.insert_unescaped::<Row>(&format!("`{}`.{COMMITS}", self.database)).await?;
-        let mut insert = insert
-            .with_setting("insert_deduplicate", "1")
-            .with_setting("insert_deduplication_token", record.number.to_string());
-        insert.write(&record.to_row()?).await?;
-        insert.end().await?;
-        if !self.catch_up().await? {
-            return Err(ClickHouseError::Dropped(record.number));
+        // A server that dies in mid-insert can remember the token and not have the row.
+        for token in 0..MOST_TOKENS {
+            let table = format!("`{}`.{COMMITS}", self.database);
+            let mut insert = (self.client.insert_unescaped::<Row>(&table).await?)
+                .with_setting("insert_deduplicate", "1")
+                .with_setting("insert_deduplication_token", format!("{}.{token}", record.number));
+            insert.write(&record.to_row()?).await?;
+            insert.end().await?;
+            if self.catch_up().await? {
+                self.next_attempt = (self.record.attempt == attempt).then_some(attempt + 1);
+                return Ok(());
+            }
         }
-        self.next_attempt = (self.record.attempt == attempt).then_some(attempt + 1);
-        Ok(())
+        Err(ClickHouseError::Dropped(record.number))
     }
 
     /// The statements that create what the store lacks.
