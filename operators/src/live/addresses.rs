@@ -43,7 +43,7 @@ impl Query {
 
 fn accounts<'a>(filters: impl IntoIterator<Item = &'a Filter<Account>>) -> Option<Vec<String>> {
     let listed = filters.into_iter().find_map(Filter::values)?;
-    Some(listed.iter().map(|account| base58::encode(&account.bytes())).collect())
+    Some(listed.iter().map(|account| base58::encode(&account.address())).collect())
 }
 
 fn texts(filters: [&Filter<Text>; 4]) -> Option<Vec<String>> {

@@ -59,8 +59,9 @@ impl From<&Address> for Account {
 }
 
 impl Account {
-    pub(super) fn bytes(self) -> Vec<u8> {
-        self.0.map(u64::to_ne_bytes).concat()
+    pub(super) fn address(self) -> Address {
+        let words = self.0.map(u64::to_ne_bytes);
+        std::array::from_fn(|at| words.as_flattened()[at])
     }
 }
 

@@ -15,12 +15,18 @@ use smallvec::SmallVec;
 use super::filter::Account;
 
 const SHARDS: usize = 256;
+const WORDS: usize = 64;
 const MOST_LISTS: usize = 10_000;
 /// In all lists together.
 const MOST_ADDRESSES: usize = 2_000_000;
 const LONGEST_NAME: usize = 63;
 
-type Shard = HashMap<Account, SmallVec<Arc<str>, 1>>;
+#[derive(Clone)]
+struct Shard {
+    /// A Bloom filter. Those of all shards stay in the processor's cache, where long lists do not.
+    marks: [u64; WORDS],
+    names: HashMap<Account, SmallVec<Arc<str>, 1>>,
+}
 
 /// Why an edit is refused.
 #[derive(Debug, thiserror::Error)]
@@ -76,13 +82,30 @@ pub fn read_addresses(text: &str) -> Result<Vec<Address>, WatchlistError> {
 
 impl Default for Lists {
     fn default() -> Self {
-        Self { members: BTreeMap::new(), shards: std::array::from_fn(|_| Arc::default()) }
+        let empty = Arc::new(Shard { marks: [0; WORDS], names: HashMap::default() });
+        Self { members: BTreeMap::new(), shards: std::array::repeat(empty) }
     }
 }
 
 /// Vanity addresses share their first or last bytes.
 fn shard_of(address: &Address) -> usize {
     usize::from(address[16])
+}
+
+/// A word of its shard's filter, and the bits that it sets there.
+#[inline]
+fn mark_of(address: &Address) -> (usize, u64) {
+    let bit = |at: usize| 1 << (address[at] % 64);
+    (usize::from(address[17]) % WORDS, bit(18) | bit(19) | bit(20))
+}
+
+impl Shard {
+    fn mark(&mut self) {
+        self.marks = [0; WORDS];
+        for (word, bits) in self.names.keys().map(|account| mark_of(&account.address())) {
+            self.marks[word] |= bits;
+        }
+    }
 }
 
 impl Lists {
@@ -94,7 +117,11 @@ impl Lists {
     /// The lists that have an address.
     #[inline]
     pub(super) fn having(&self, address: &Address) -> &[Arc<str>] {
-        self.shards[shard_of(address)].get(&address.into()).map_or(&[], |names| names)
+        let (shard, (word, bits)) = (&self.shards[shard_of(address)], mark_of(address));
+        if shard.marks[word] & bits != bits {
+            return &[];
+        }
+        shard.names.get(&address.into()).map_or(&[], |names| names)
     }
 
     fn set(&mut self, name: &str, new: Option<Vec<Address>>) {
@@ -102,7 +129,7 @@ impl Lists {
         for change in itertools::merge_join_by(&*old, new.iter().flatten(), Ord::cmp) {
             let (gone, come) = change.left_and_right();
             let Some(address) = gone.xor(come) else { continue };
-            let shard = Arc::make_mut(&mut self.shards[shard_of(address)]);
+            let shard = &mut Arc::make_mut(&mut self.shards[shard_of(address)]).names;
             let names = shard.entry(address.into()).or_default();
             names.retain(|other| *other != name);
             names.extend(come.map(|_| name.clone()));
@@ -110,6 +137,8 @@ impl Lists {
                 shard.remove(&address.into());
             }
         }
+        // Those that were not touched are still shared with the lists as they were.
+        self.shards.iter_mut().filter_map(Arc::get_mut).for_each(Shard::mark);
         self.members.extend(new.map(|new| (name, new.into())));
     }
 }
