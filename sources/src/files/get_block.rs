@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use slotflow_chain::transaction::SOURCE_TEXT_FIELD;
-use slotflow_chain::{
-    Block, BlockHeader, Omitted, RawTransaction, Reward, Slot, Transaction, base58,
-};
+use slotflow_chain::{Block, BlockHeader, Omitted, RawTransaction, Reward, Slot, base58};
 
-use super::json_transaction;
+use super::json_transaction::Converted;
 use slotflow_chain::protobuf::Writer;
 
 /// More slots in a row than a cluster has ever skipped.
@@ -37,9 +36,8 @@ pub enum GetBlockError {
 /// An envelope or a block. Both in one struct reads either in one pass.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "an object")]
-struct Answer<'a> {
-    #[serde(borrow)]
-    result: Option<Box<Answer<'a>>>,
+struct Answer<T> {
+    result: Option<Box<Answer<T>>>,
     error: Option<serde_json::Value>,
     blockhash: Option<String>,
     previous_blockhash: Option<String>,
@@ -47,29 +45,48 @@ struct Answer<'a> {
     block_time: Option<i64>,
     block_height: Option<u64>,
     rewards: Option<Vec<Reward>>,
-    #[serde(borrow)]
-    transactions: Option<Vec<&'a RawValue>>,
+    transactions: Option<Vec<T>>,
 }
 
-/// The block itself, and its hash.
-fn unwrapped(text: &str) -> Result<(Answer<'_>, String), GetBlockError> {
-    let mut answer: Answer<'_> = serde_json::from_str(text)?;
-    if let Some(error) = answer.error {
-        return Err(GetBlockError::Rpc(error));
+impl<T> Answer<T> {
+    /// The block itself, and its hash.
+    fn unwrapped(mut self) -> Result<(Self, String), GetBlockError> {
+        if let Some(error) = self.error {
+            return Err(GetBlockError::Rpc(error));
+        }
+        let mut block = self.result.take().map_or(self, |block| *block);
+        let hash = block.blockhash.take().ok_or(GetBlockError::Missing("blockhash"))?;
+        Ok((block, hash))
     }
-    let mut block = answer.result.take().map_or(answer, |block| *block);
-    let hash = block.blockhash.take().ok_or(GetBlockError::Missing("blockhash"))?;
-    Ok((block, hash))
 }
 
 /// Reads only the slot of a block's parent.
 pub(crate) fn parent(text: &str) -> Result<Slot, GetBlockError> {
-    unwrapped(text)?.0.parent_slot.ok_or(GetBlockError::Missing("parentSlot"))
+    let answer: Answer<IgnoredAny> = serde_json::from_str(text)?;
+    answer.unwrapped()?.0.parent_slot.ok_or(GetBlockError::Missing("parentSlot"))
 }
 
 /// Reads a block whose slot is one of `slots`.
 pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> {
-    let (block, hash) = unwrapped(text)?;
+    if let Ok(answer) = serde_json::from_str(text) {
+        return assemble(answer, slots, |Converted(bytes), _| Ok(bytes));
+    }
+    // A malformed transaction is kept as its text, which takes a second pass over each.
+    assemble(serde_json::from_str(text)?, slots, |entry: &RawValue, (slot, index)| {
+        serde_json::from_str(entry.get()).map(|Converted(bytes)| bytes).or_else(|error| {
+            let kept = keep_unconverted(entry.get())?;
+            tracing::warn!(slot, index, "malformed transaction: {error}");
+            Ok(kept)
+        })
+    })
+}
+
+fn assemble<T>(
+    answer: Answer<T>,
+    slots: &[Slot],
+    convert: impl Fn(T, (Slot, u32)) -> Result<Vec<u8>, GetBlockError>,
+) -> Result<Block, GetBlockError> {
+    let (block, hash) = answer.unwrapped()?;
     let parent = block.parent_slot.ok_or(GetBlockError::Missing("parentSlot"))?;
     let parent_hash =
         block.previous_blockhash.ok_or(GetBlockError::Missing("previousBlockhash"))?;
@@ -84,20 +101,8 @@ pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> 
     };
 
     let mut transactions = Vec::new();
-    for (entry, index) in entries.iter().zip(0..) {
-        let bytes = match json_transaction::convert(entry.get()) {
-            Ok(bytes) => bytes,
-            Err(error) => {
-                let kept = keep_unconverted(entry.get())?;
-                tracing::warn!(slot, index, "malformed transaction: {error}");
-                kept
-            }
-        };
-        let mut info = Writer(bytes);
-        if Transaction::parse(&info.0).is_ok_and(|transaction| transaction.is_vote()) {
-            info.int(2, true);
-        }
-        transactions.push(RawTransaction { index, bytes: info.0.into() });
+    for (entry, index) in entries.into_iter().zip(0..) {
+        transactions.push(RawTransaction { index, bytes: convert(entry, (slot, index))?.into() });
     }
     let header = BlockHeader {
         slot,
@@ -106,7 +111,7 @@ pub(crate) fn parse(text: &str, slots: &[Slot]) -> Result<Block, GetBlockError> 
         parent_hash: parent_hash.into(),
         height: block.block_height,
         time: block.block_time,
-        transaction_count: entries.len() as u32,
+        transaction_count: transactions.len() as u32,
         rewards: block.rewards.unwrap_or_default(),
     };
     Ok(Block {

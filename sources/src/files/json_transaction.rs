@@ -8,15 +8,18 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use slotflow_chain::addresses::VOTE_TEXT;
 use slotflow_chain::transaction::{Failure, MAX_INSTRUCTION_DATA};
-use slotflow_chain::{Address, base58};
+use slotflow_chain::{Address, Transaction, base58};
 
 use super::either::{OrObject, Reference};
 use super::{parsed, wire};
 use slotflow_chain::protobuf::Writer;
 use slotflow_chain::transaction::{Call, Signed};
 
+/// Few transactions have more.
+const USUAL_BYTES: usize = 16 << 10;
+
 #[derive(Debug, thiserror::Error)]
-pub(super) enum ConvertError {
+enum ConvertError {
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error("{0} is not valid")]
@@ -167,9 +170,16 @@ struct Accounts<'a> {
     loaded: Option<Loaded<'a>>,
 }
 
-/// The bytes of a `SubscribeUpdateTransactionInfo`.
-pub(super) fn convert(text: &str) -> Result<Vec<u8>, ConvertError> {
-    let entry: Entry<'_> = serde_json::from_str(text)?;
+/// An entry, as the bytes of a `SubscribeUpdateTransactionInfo`.
+pub(super) struct Converted(pub(super) Vec<u8>);
+
+impl<'de> Deserialize<'de> for Converted {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        convert(Entry::deserialize(deserializer)?).map(Self).map_err(de::Error::custom)
+    }
+}
+
+fn convert(entry: Entry<'_>) -> Result<Vec<u8>, ConvertError> {
     if entry.version.as_u64() > Some(1) {
         return Err(Invalid("a version above 1"));
     }
@@ -183,13 +193,17 @@ pub(super) fn convert(text: &str) -> Result<Vec<u8>, ConvertError> {
             )
         }
     };
-    let mut out = Writer(Vec::with_capacity(text.len() * 2 / 3));
+    let mut out = Writer(Vec::with_capacity(USUAL_BYTES));
     out.bytes(1, signed.signatures.first().ok_or(Invalid("an empty list of signatures"))?);
     out.nested(3, |out| signed.write(out));
     if let Some(meta) = entry.meta {
         out.nested(4, |out| meta.write(accounts, out))?;
     }
-    Ok(out.0)
+    if Transaction::parse(&out.0).is_ok_and(|transaction| transaction.is_vote()) {
+        out.int(2, true);
+    }
+    // A copy of its own size leaves the buffer, which is in the cache, to the next entry.
+    Ok(out.0.as_slice().into())
 }
 
 fn from_json<'a>(
