@@ -178,6 +178,7 @@ impl Engine {
         };
         let conditions =
             filters.iter().map(|(key, text)| Condition::parse(&schema, key, text)).try_collect()?;
+        feed.follow();
         Ok(Follower { followed, feed, commitment, conditions, next: 0 })
     }
 

@@ -47,6 +47,8 @@ struct Ring {
     deltas: VecDeque<Arc<Delta>>,
     first: u64,
     bytes: usize,
+    /// Until it is, there is no cursor to go on from, and so nothing is kept once it is announced.
+    is_followed: bool,
 }
 
 /// See the module's documentation. Deltas are numbered from 0, and the oldest are dropped.
@@ -83,10 +85,12 @@ impl Feed {
 
     /// Adds a delta, which nobody can take until it is announced.
     pub fn push(&self, delta: Delta) {
+        let announced = self.announced.borrow().unwrap_or(0);
         let ring = &mut *self.ring.lock();
         ring.bytes += delta.bytes();
         ring.deltas.push_back(delta.into());
         while ring.deltas.len() > MOST_DELTAS
+            || (!ring.is_followed && ring.first < announced)
             || (ring.bytes > self.most_bytes && ring.deltas.len() > Commitment::ALL.len())
         {
             ring.bytes -= ring.deltas.pop_front().map_or(0, |oldest| oldest.bytes());
@@ -97,7 +101,13 @@ impl Feed {
     /// Drops all deltas, and counts one more that was never kept.
     pub fn skip(&self) {
         let ring = &mut *self.ring.lock();
-        *ring = Ring { first: ring.first + ring.deltas.len() as u64 + 1, ..Ring::default() };
+        (ring.first, ring.bytes) = (ring.first + ring.deltas.len() as u64 + 1, 0);
+        ring.deltas.clear();
+    }
+
+    /// Has it keep its deltas from now on.
+    pub(crate) fn follow(&self) {
+        self.ring.lock().is_followed = true;
     }
 
     /// How many deltas there have been.
