@@ -59,4 +59,5 @@ store:                    # `store: none` only relays
 # rate_limit: true        # 200 cheap queries a minute for each client, and fewer costly ones
 # trusted_proxies: [10.0.0.0/8]  # whose X-Forwarded-For is believed
 # cache: true             # of the analytics API's answers
+# exports: {expiry: 24h, max_total: 100GiB}  # see docs/exports.md
 # redis: redis://127.0.0.1  # replicas share the cache and the rate limits there

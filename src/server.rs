@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
-use slotflow_api::{BUCKETS, Services};
+use slotflow_api::{BUCKETS, Exports, Services};
 use slotflow_dataflow::history::History;
 use slotflow_dataflow::live::Live;
 use slotflow_operators::live::{Edit, Watchlists, read_addresses};
@@ -106,6 +106,10 @@ impl Server {
         let analytics = storage.as_ref().map(|storage| {
             Analytics::new(storage.engine.clone(), &config.filter, cache, redis.clone())
         });
+        let exports = storage.as_ref().map(|storage| {
+            Exports::new(storage.engine.clone(), config.exports, &storage.disk, redis.clone())
+                .into()
+        });
         let services = Services {
             live,
             engine: storage.as_ref().map(|storage| storage.engine.clone()),
@@ -119,6 +123,7 @@ impl Server {
             metrics,
             relay_only,
             analytics,
+            exports,
             access,
             limits,
             redis,

@@ -4,6 +4,7 @@
 //! the chain or about a particular store.
 
 mod analytics;
+mod exports;
 mod flight;
 mod follow;
 mod guard;
@@ -30,6 +31,7 @@ use slotflow_sinks::{Disk, Retention};
 use slotflow_sources::{SourceMonitor, ingest::Progress};
 use tokio::sync::watch;
 
+pub use exports::{ExportSettings, Exports};
 pub use guard::{Access, Limits};
 pub use server::{BUCKETS, serve};
 
@@ -59,6 +61,8 @@ pub struct Services {
     pub relay_only: bool,
     /// The analytics API's planner, if there is a store.
     pub analytics: Option<Analytics>,
+    /// Export jobs, if there is a store.
+    pub exports: Option<Arc<Exports>>,
     /// Who may ask.
     pub access: Access,
     /// How much.

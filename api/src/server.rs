@@ -25,7 +25,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const UPKEEP: Duration = Duration::from_secs(5);
 
 /// The bounds of the buckets of the histograms whose names end so.
-pub const BUCKETS: [(&str, &[f64]); 3] = [
+pub const BUCKETS: [(&str, &[f64]); 4] = [
+    ("_size_bytes", &[1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10]),
     ("_seconds", &[0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 90.0]),
     ("_score", &[1.0, 10.0, 50.0, 100.0, 200.0, 500.0, 1000.0]),
     ("_rows", &[1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8]),
@@ -36,6 +37,9 @@ pub async fn serve(listener: TcpListener, services: Services, stop: Cancellation
     let (services, sockets) = (Arc::new(services), TaskTracker::new());
     let routes = warp::service(routes::all(&services));
     let guard = Arc::new(Guard::new(services.clone()));
+    if let Some(exports) = services.exports.clone() {
+        sockets.spawn(exports.keep(stop.clone()));
+    }
     tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
         // Until this is called, a histogram keeps every value.
         loop {

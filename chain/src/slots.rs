@@ -78,6 +78,13 @@ impl SlotSet {
         missing.extend(next.filter(|&next| next <= end).map(|next| (next, end)));
         missing
     }
+
+    /// The ranges that it lacks between its first slot and its last.
+    pub fn holes(&self) -> Vec<(Slot, Slot)> {
+        self.first()
+            .zip(self.last())
+            .map_or_else(Vec::new, |(first, last)| self.missing(first..=last))
+    }
 }
 
 impl Extend<(Slot, Slot)> for SlotSet {

@@ -202,7 +202,7 @@ impl Engine {
     }
 }
 
-fn views_read(plan: &LogicalPlan) -> Result<Vec<String>, DataFusionError> {
+pub(crate) fn views_read(plan: &LogicalPlan) -> Result<Vec<String>, DataFusionError> {
     let mut names = Vec::new();
     plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {

@@ -13,6 +13,7 @@ mod dialect;
 mod directory;
 mod engine;
 mod error;
+pub mod export;
 mod few_groups;
 mod growth;
 mod history;

@@ -4,6 +4,7 @@
 //! to its snapshot after it is optimized. For a lookup, optimizing costs more than reading does, so
 //! that gets only the rules that it needs.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -15,12 +16,13 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::empty::EmptyTable;
 use datafusion::datasource::{MemTable, ViewTable, provider_as_source};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{
     SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
 };
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use slotflow_chain::tables::Table;
 use slotflow_sinks::Contents;
@@ -136,17 +138,48 @@ impl Planner {
             state = self.for_lookups.clone();
             state.mark_start_execution();
         }
-        let mut plan = state.optimize(&plan)?;
-        if !matches!(plan, LogicalPlan::Explain(_)) {
-            plan = bind(plan, reading)?;
-            if let Contents::ClickHouse(reader) = &reading.snapshot.committed.contents {
-                plan = push_down(plan, reader, reading.budget, &state)?;
-            }
-            plan = add_hints(plan)?;
-        }
-        let plan = state.query_planner().create_physical_plan(&plan, &state).await?;
-        execute_stream(few_groups::install(plan)?, self.tasks.clone())
+        execute_stream(physical(plan, reading, &state).await?, self.tasks.clone())
     }
+
+    /// The same within `memory` of its own, past which it sorts, groups and joins in `folder`.
+    pub(crate) async fn execute_spilling(
+        &self,
+        plan: LogicalPlan,
+        reading: &Arc<Reading>,
+        memory: usize,
+        (folder, room): (&Path, u64),
+    ) -> Result<SendableRecordBatchStream> {
+        let disk = DiskManagerBuilder::default()
+            .with_mode(DiskManagerMode::Directories(vec![folder.into()]))
+            .with_max_temp_directory_size(room);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(memory)))
+            .with_disk_manager_builder(disk);
+        let mut state = self.context.state();
+        let options = state.config_mut().options_mut();
+        // A hash join holds all of one side, and is the only kind on one thread.
+        options.optimizer.prefer_hash_join = false;
+        // Each sort sets memory aside for each thread.
+        options.execution.target_partitions = options.execution.target_partitions.clamp(2, 4);
+        let tasks = TaskContext::from(&state).with_runtime(environment.build_arc()?);
+        execute_stream(physical(plan, reading, &state).await?, tasks.into())
+    }
+}
+
+async fn physical(
+    plan: LogicalPlan,
+    reading: &Arc<Reading>,
+    state: &SessionState,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let mut plan = state.optimize(&plan)?;
+    if !matches!(plan, LogicalPlan::Explain(_)) {
+        plan = bind(plan, reading)?;
+        if let Contents::ClickHouse(reader) = &reading.snapshot.committed.contents {
+            plan = push_down(plan, reader, reading.budget, state)?;
+        }
+        plan = add_hints(plan)?;
+    }
+    few_groups::install(state.query_planner().create_physical_plan(&plan, state).await?)
 }
 
 /// Whether it only picks and orders some rows of one table, by a filter on an indexed column.

@@ -27,7 +27,8 @@ impl DiskError {
 }
 
 /// Adds the path to an I/O error.
-pub(crate) trait At<T> {
+pub trait At<T> {
+    /// The same result, with the file that it is about.
     fn at(self, path: &Path) -> Result<T, DiskError>;
 }
 

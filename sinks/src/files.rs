@@ -9,6 +9,7 @@ use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
+use parquet::errors::ParquetError;
 use parquet::file::properties::WriterProperties;
 
 use crate::durable::{self, At, DiskError};
@@ -60,11 +61,22 @@ fn part(folder: &Path, number: u64) -> PathBuf {
     folder.join(format!("part.{number}.parquet"))
 }
 
-fn parquet_writer(path: &Path, schema: &SchemaRef) -> Result<ArrowWriter<File>, DiskError> {
+pub(crate) fn parquet_writer(
+    path: &Path,
+    schema: &SchemaRef,
+) -> Result<ArrowWriter<File>, DiskError> {
     let properties =
         WriterProperties::builder().set_compression(Compression::ZSTD(Default::default()));
     ArrowWriter::try_new(File::create(path).at(path)?, schema.clone(), Some(properties.build()))
         .at(path)
+}
+
+pub(crate) fn write_parquet(
+    writer: &mut ArrowWriter<File>,
+    rows: &RecordBatch,
+) -> Result<(), ParquetError> {
+    writer.write(rows)?;
+    if writer.memory_size() > ROW_GROUP_BYTES { writer.flush() } else { Ok(()) }
 }
 
 /// Deletes a table's parts from a number on, and nothing else that is in its folder.
@@ -127,12 +139,7 @@ impl TableFile {
                         writer.insert(parquet_writer(&part(path, *number), &self.schema)?.into())
                     }
                 };
-                writer.write(rows).at(path)?;
-                if writer.memory_size() > ROW_GROUP_BYTES {
-                    writer.flush().at(path)
-                } else {
-                    Ok(())
-                }
+                write_parquet(writer, rows).at(path)
             }
             _ => Err(io::Error::other("the rows are in another format")).at(path),
         }

@@ -6,6 +6,7 @@
 pub mod clickhouse;
 pub mod copy;
 mod durable;
+pub mod export;
 pub mod files;
 pub mod idls;
 pub mod journal;
@@ -19,7 +20,7 @@ pub mod text;
 pub mod views;
 pub mod watchlists;
 
-pub use durable::{DiskError, read_json, replace, write_json};
+pub use durable::{At, DiskError, read_json, replace, write_json};
 pub use rewrite::{Next, Rewrite};
 pub use sink::{Sink, SinkError};
 pub use space::Disk;

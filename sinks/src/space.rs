@@ -18,9 +18,14 @@ pub struct Disk {
 impl Disk {
     /// The bytes that are free, and those of them to leave so. `None` if the system will not say.
     pub fn free_and_reserve(&self) -> Option<(u64, u64)> {
-        let disk = rustix::fs::statvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0)?;
-        let [free, size] = [disk.f_bavail, disk.f_blocks].map(|n| n.saturating_mul(disk.f_frsize));
+        let [free, size] = self.free_and_size()?;
         Some((free, self.reserve.unwrap_or(RESERVE.min(size / RESERVE_PARTS))))
+    }
+
+    /// The bytes that are free, and all of them.
+    pub fn free_and_size(&self) -> Option<[u64; 2]> {
+        let disk = rustix::fs::statvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0)?;
+        Some([disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)))
     }
 
     /// The bytes that can be written before only the reserve is left.

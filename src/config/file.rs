@@ -14,6 +14,7 @@ use serde::{Deserialize, Deserializer};
 use slotflow_chain::{Address, base58};
 use slotflow_sources::rpc::Start;
 
+use super::exports::Exports;
 use super::serving::Proxy;
 use super::store::{Size, Store};
 
@@ -42,6 +43,7 @@ pub(super) struct File {
     pub(super) rate_limit: Option<Setting<Flag>>,
     pub(super) cache: Option<Setting<Flag>>,
     pub(super) redis: Option<Setting<String>>,
+    pub(super) exports: Option<Exports>,
 }
 
 #[derive(Default, Deserialize)]

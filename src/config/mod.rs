@@ -1,5 +1,6 @@
 //! The server's settings: the config file and the command line, checked and with defaults filled in.
 
+mod exports;
 mod file;
 mod serving;
 mod store;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
+use slotflow_api::ExportSettings;
 use slotflow_chain::{Filter, base58};
 use slotflow_dataflow::views::ViewSetup;
 use slotflow_sources::files;
@@ -53,6 +55,7 @@ pub struct Config {
     pub tokens: BTreeMap<String, String>,
     pub views: ViewSetup,
     pub serving: Serving,
+    pub exports: ExportSettings,
 }
 
 impl Config {
@@ -134,6 +137,7 @@ impl Config {
             tokens: tokens(file.tokens.unwrap_or_default()).context("tokens")?,
             views,
             serving,
+            exports: file.exports.unwrap_or_default().resolve(folder).context("exports")?,
         })
     }
 }

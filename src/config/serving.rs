@@ -81,6 +81,7 @@ impl Serving {
             access: Access { admin_key, api_keys, proxies },
             limits: Limits {
                 per_minute: is_limited.then_some(per_minute),
+                exports_per_hour: variable("RATE_LIMIT_EXPORT")?.unwrap_or(5),
                 complexity: positive("GRAPHQL_MAX_COMPLEXITY", 1000.0)?,
                 depth: positive("GRAPHQL_MAX_DEPTH", 5.0)? as usize,
                 memory: (positive("MAX_HEAP_MB", 8192.0)? * f64::from(1 << 20)) as u64,

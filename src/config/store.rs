@@ -178,7 +178,7 @@ impl FromStr for TableName {
     }
 }
 
-struct Age(Duration);
+pub(super) struct Age(pub(super) Duration);
 
 impl FromStr for Age {
     type Err = &'static str;

@@ -22,14 +22,15 @@ PEER = {
 
 
 class Http:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, pid: int) -> None:
+        self.pid = pid
         self.connection = HTTPConnection("127.0.0.1", port, blocksize=1 << 20)
 
     def ask(self, path: str, body: bytes | BinaryIO | None = None) -> bytes:
         self.connection.request("POST" if body else "GET", path, body)
         response = self.connection.getresponse()
         reply = response.read()
-        if response.status != 200:
+        if response.status >= 300:
             raise SystemExit(reply.decode())
         return reply
 
@@ -57,7 +58,7 @@ def serving(words: list[str], port: int) -> Iterator[tuple[Http, int]]:
                 if probe.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.1)
-        yield Http(port), process.pid
+        yield Http(port, process.pid), process.pid
     finally:
         process.terminate()
         process.wait()

@@ -52,6 +52,12 @@ async fn graphql_js_introspects_the_schema_and_runs_the_documented_examples() {
         )
     };
 
+    assert_eq!(reply("Job").0, Value::Null);
+    for (job, _) in ["Training", "Year"].map(reply) {
+        assert_eq!(job["status"], "PENDING");
+        assert_eq!(server.ended(&job).await["status"], "COMPLETED");
+    }
+
     let (pump, mut costly) = (select(&records, &pump_in_january()), pump_in_january());
     (costly["protocols"], costly["feeRange"]) =
         (json!(["pump_fun", "pump_amm"]), json!({"min": 100_000}));

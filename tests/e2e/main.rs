@@ -20,6 +20,8 @@ mod decoding;
 mod dialect;
 mod etl;
 mod etl_rpc;
+mod export_jobs;
+mod exports;
 mod files;
 mod filter;
 mod flight;

@@ -8,12 +8,14 @@ use http::Request;
 use http::header::AUTHORIZATION;
 use ipnet::IpNet;
 
+use crate::exports::is_download;
+
 /// Who may ask.
 #[derive(Default)]
 pub struct Access {
     /// Its bearer is not limited, and may change things.
     pub admin_key: Option<String>,
-    /// If there are any, all but `/health` needs one of them.
+    /// If there are any, all but `/health` and signed links needs one of them.
     pub api_keys: Vec<String>,
     /// What these say in `X-Forwarded-For` is believed.
     pub proxies: Vec<IpNet>,
@@ -37,7 +39,8 @@ impl Access {
             scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
         });
         let is_socket = crate::websocket::is_asked_for(request);
-        let is_open = super::route(request.uri()) == "/health" && !is_socket;
+        let route = super::route(request.uri());
+        let is_open = (route == "/health" || is_download(route)) && !is_socket;
         // A browser cannot give a WebSocket a header.
         let query = request.uri().query().filter(|_| is_socket);
         let query = query

@@ -1,4 +1,4 @@
-//! What each client has spent in the last minute, here and, through Redis, on all replicas.
+//! What each client has spent in the last minute or hour, here and, through Redis, on all replicas.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,9 +10,8 @@ use slotflow_sinks::redis::{Redis, cmd};
 
 use super::Client;
 
-/// A minute's budget.
+/// A window's budget.
 pub(super) const WHOLE: u64 = 1_000_000_000_000;
-const WINDOW: u64 = 60;
 const MOST_CLIENTS: usize = 100_000;
 
 /// Does to a hash what [`Account::spend`] does to `spent`, by Redis's own clock.
@@ -29,6 +28,8 @@ end
 return {amount <= room and 1 or 0, now, redis.call('HGETALL', KEYS[1])}";
 
 pub(super) struct Budgets {
+    /// In seconds.
+    window: u64,
     accounts: Cache<Client, Arc<Account>>,
     redis: Option<Arc<Redis>>,
 }
@@ -45,13 +46,14 @@ pub(super) struct Balance {
     pub(super) is_granted: bool,
     /// In Unix seconds.
     pub(super) now: u64,
+    window: u64,
     /// By the second.
     spent: BTreeMap<u64, u64>,
 }
 
 impl Budgets {
-    pub(super) fn new(redis: Option<Arc<Redis>>) -> Self {
-        Self { accounts: Cache::new(MOST_CLIENTS), redis }
+    pub(super) fn new(window: u64, redis: Option<Arc<Redis>>) -> Self {
+        Self { window, accounts: Cache::new(MOST_CLIENTS), redis }
     }
 
     pub(super) fn account(&self, client: Client) -> Arc<Account> {
@@ -63,30 +65,30 @@ impl Budgets {
     pub(super) async fn spend(&self, client: Client, amount: u64, is_debt: bool) -> Balance {
         let (account, room) = (self.account(client), if is_debt { u64::MAX } else { WHOLE });
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let (window, key) = (self.window, client.key.map_or(0, |at| at + 1));
         if let Some(redis) = &self.redis {
-            let key =
-                format!("slotflow:spent:{}:{}", client.key.map_or(0, |at| at + 1), client.address);
+            let key = format!("slotflow:spent:{window}:{key}:{}", client.address);
             let mut command = cmd("EVAL");
-            command.arg(SPEND).arg(1).arg(key).arg(amount).arg(room).arg(WINDOW);
+            command.arg(SPEND).arg(1).arg(key).arg(amount).arg(room).arg(window);
             if let Some((is_granted, shared_now, spent)) = redis.run("spend", &command).await {
                 // So that an outage does not wipe the slate.
-                account.spend(now, amount, if is_granted { u64::MAX } else { 0 });
-                return Balance { is_granted, now: shared_now, spent };
+                account.spend((now, window), amount, if is_granted { u64::MAX } else { 0 });
+                return Balance { is_granted, now: shared_now, window, spent };
             }
         }
-        account.spend(now, amount, room)
+        account.spend((now, window), amount, room)
     }
 }
 
 impl Account {
-    fn spend(&self, now: u64, amount: u64, room: u64) -> Balance {
+    fn spend(&self, (now, window): (u64, u64), amount: u64, room: u64) -> Balance {
         let mut spent = self.spent.lock();
-        spent.retain(|second, _| second + WINDOW > now);
+        spent.retain(|second, _| second + window > now);
         let is_granted = spent.values().sum::<u64>() + amount <= room;
         if is_granted {
             *spent.entry(now).or_default() += amount;
         }
-        Balance { is_granted, now, spent: spent.clone() }
+        Balance { is_granted, now, window, spent: spent.clone() }
     }
 }
 
@@ -102,7 +104,7 @@ impl Balance {
             used -= spent;
             (used + amount <= WHOLE).then_some(*second)
         };
-        self.spent.iter().find_map(frees_enough).unwrap_or(self.now) + WINDOW
+        self.spent.iter().find_map(frees_enough).unwrap_or(self.now) + self.window
     }
 }
 
@@ -114,7 +116,7 @@ mod tests {
     fn the_window_slides() {
         let (account, third) = (Account::default(), WHOLE / 3);
         let granted =
-            [100, 110, 120, 159, 160, 161, 170].map(|now| account.spend(now, third, WHOLE));
+            [100, 110, 120, 159, 160, 161, 170].map(|now| account.spend((now, 60), third, WHOLE));
         assert_eq!(
             granted.each_ref().map(|it| it.is_granted),
             [true, true, true, false, true, false, true]

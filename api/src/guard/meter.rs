@@ -34,6 +34,8 @@ const LONGEST_LOGGED: usize = 2000;
 pub struct Limits {
     /// The requests that a client may make in a minute at each tier, unless there is no limit.
     pub per_minute: Option<[u32; TIERS.len()]>,
+    /// The exports that a client may begin in an hour, if there is a limit on requests.
+    pub exports_per_hour: u32,
     /// The highest score of a request.
     pub complexity: f64,
     /// How deep a GraphQL query may go.
@@ -58,6 +60,8 @@ struct Bill {
     /// As it was last seen, or when it fell short.
     balance: Option<Balance>,
     query: String,
+    /// The seconds until it could have the export that it was refused.
+    export_wait: Option<u64>,
 }
 
 /// To two decimals.
@@ -122,6 +126,18 @@ impl Meter {
         self.bill.lock().balance.as_ref().is_none_or(|balance| balance.is_granted)
     }
 
+    /// Returns whether it may begin an export. If not, its reply is replaced by a refusal.
+    pub(crate) async fn pay_for_export(&self) -> bool {
+        if self.limit().is_none() {
+            return true;
+        }
+        let price = price_at(self.guard.services.limits.exports_per_hour.into());
+        let balance = self.guard.export_budgets.spend(self.client, price, false).await;
+        let wait = (!balance.is_granted).then(|| balance.room_at(price) - balance.now);
+        self.bill.lock().export_wait = wait;
+        balance.is_granted
+    }
+
     /// Pays for work that has gone on for so long, as soon as the budget allows.
     pub(crate) async fn pay_again(&self, time: Duration) {
         self.add(time.as_secs_f64() * SCORE_OF_A_SECOND);
@@ -170,6 +186,15 @@ impl Meter {
                 "used": limit.saturating_sub(left), "tier": tier,
             });
             response = too_many_requests(&why, details, seconds);
+        } else if let Some(seconds) = self.bill.lock().export_wait {
+            metrics::counter!("rate_limit_hits_total", "tier" => "export").increment(1);
+            let limit = self.guard.services.limits.exports_per_hour;
+            let details = json!({"code": "RATE_LIMIT_EXCEEDED", "limit": limit, "used": limit, "tier": "export"});
+            response = too_many_requests(
+                &format!("the limit is {limit} exports an hour"),
+                details,
+                seconds,
+            );
         }
         let reset = DateTime::from_timestamp_secs(reset as i64).unwrap_or_default();
         let reset = reset.to_rfc3339_opts(SecondsFormat::Millis, true);

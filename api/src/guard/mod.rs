@@ -55,6 +55,7 @@ const PREFLIGHT: [(HeaderName, &str); 3] = [
 pub(crate) struct Guard {
     pub(crate) services: Arc<Services>,
     budgets: Budgets,
+    export_budgets: Budgets,
     /// The process's, and when that was read.
     memory: Mutex<Option<(u64, Instant)>>,
 }
@@ -71,7 +72,9 @@ fn route(uri: &Uri) -> &str {
 
 impl Guard {
     pub(crate) fn new(services: Arc<Services>) -> Self {
-        Self { budgets: Budgets::new(services.redis.clone()), services, memory: Mutex::default() }
+        let [budgets, export_budgets] =
+            [60, 3600].map(|window| Budgets::new(window, services.redis.clone()));
+        Self { budgets, export_budgets, services, memory: Mutex::default() }
     }
 
     /// The reply of `handle`, or a refusal.
@@ -121,7 +124,8 @@ impl Guard {
         request.extensions_mut().insert(client);
         let (method, uri, start) =
             (request.method().clone(), request.uri().clone(), Instant::now());
-        if FREE.contains(&route(&uri)) || crate::websocket::is_asked_for(&request) {
+        let is_free = FREE.contains(&route(&uri)) || crate::exports::is_download(route(&uri));
+        if is_free || crate::websocket::is_asked_for(&request) {
             return handle(request).await;
         }
         let meter = Arc::new(Meter::new(self.clone(), client, uri.path().starts_with("/v2/")));

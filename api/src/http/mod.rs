@@ -25,9 +25,10 @@ pub(crate) use self::encode::Format;
 pub(crate) use self::encode::{rows_as_json, write_rows};
 pub(crate) use self::failure::Failure;
 pub(crate) use self::parameters::Parameters;
+pub(crate) use self::reads::{LARGEST_SQL, sql_text};
 pub(crate) use self::status::is_down;
 use crate::websocket::rpc::{LARGEST_REQUEST, Session};
-use crate::{Services, analytics, history};
+use crate::{Services, analytics, exports, history};
 
 pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
     let json_rpc = warp::path::end().and(warp::post()).and(body(LARGEST_REQUEST)).map(
@@ -53,6 +54,8 @@ pub(crate) fn all(services: &Arc<Services>) -> BoxedFilter<(Response,)> {
             .unify()
             .boxed()
             .or(watchlists::routes(services.clone()))
+            .unify()
+            .or(exports::routes(services.clone()))
             .unify()
             .or(admin::routes(services.clone()))
             .unify()

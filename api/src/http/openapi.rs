@@ -66,6 +66,7 @@ pub(super) fn route() -> BoxedFilter<(Response,)> {
     let document = || {
         let mut document = Routes::openapi()
             .merge_from(crate::analytics::described())
+            .merge_from(crate::exports::described())
             .merge_from(crate::history::described());
         let bearer =
             SecurityScheme::Http(HttpBuilder::new().scheme(HttpAuthScheme::Bearer).build());

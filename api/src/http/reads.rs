@@ -20,7 +20,7 @@ use super::{Failure, body, candles};
 use crate::Services;
 use crate::guard::Meter;
 
-pub(super) const LARGEST_SQL: usize = 1 << 20;
+pub(crate) const LARGEST_SQL: usize = 1 << 20;
 const SMALL_ANSWER: usize = 256 << 10;
 
 /// What every read has.
@@ -65,7 +65,7 @@ async fn sql(
     read.answer(read.engine()?.sql(sql, commitment)).await
 }
 
-pub(super) fn sql_text(body: &[u8]) -> Result<String, Failure> {
+pub(crate) fn sql_text(body: &[u8]) -> Result<String, Failure> {
     let (sql, _, is_garbled) = encoding_rs::UTF_8.decode(body);
     if is_garbled {
         Err(Failure::bad_request("the SQL is not UTF-8"))

@@ -39,6 +39,7 @@ use self::store::Store;
 pub use self::suggestions::Suggestion;
 use self::suggestions::Suggestions;
 pub(crate) use self::tables::add_tables;
+pub use self::tables::dataset;
 use crate::{Engine, QueryError, Snapshot};
 
 /// A question with more is refused.

@@ -63,7 +63,7 @@ fn within(column: &str, (least, most): (u64, u64)) -> String {
 }
 
 /// From the table's name to the end of the `WHERE`.
-fn records(filters: &Filters, survey: Option<&Survey>) -> String {
+pub(super) fn records(filters: &Filters, survey: Option<&Survey>) -> String {
     let mut of_both = filters.slots.map(|slots| within("slot", slots)).unwrap_or_default();
     if filters.days.is_some() {
         let at = |second: i64| format!("arrow_cast({second}000, 'Timestamp(ms, \"UTC\")')");

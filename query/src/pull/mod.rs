@@ -22,7 +22,7 @@ use tokio::time::timeout;
 
 pub use self::parameters::Parameter;
 pub use self::parts::Part;
-use self::parts::only_scan;
+pub(crate) use self::parts::{confined, held, only_scan};
 use crate::dialect::{check_length, plan_statement};
 use crate::engine::{TIME_LIMIT, for_clients};
 use crate::planner::{CATALOG, TABLES, VIEWS};
@@ -70,7 +70,7 @@ impl Engine {
     }
 
     /// A query's plan, the same optimized, its columns, and the number of its parameters.
-    async fn prepared(
+    pub(crate) async fn prepared(
         &self,
         sql: &str,
         values: Option<&[Parameter]>,

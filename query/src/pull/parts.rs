@@ -7,11 +7,12 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, Result};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use slotflow_chain::Slot;
 use slotflow_chain::mentions::key_of;
 use slotflow_chain::rows::Row;
 use slotflow_chain::tables::Table;
+use slotflow_chain::{Slot, SlotSet};
 
 use crate::scan::TableAt;
 use crate::{Engine, QueryError, Snapshot};
@@ -31,7 +32,7 @@ pub struct Part {
 }
 
 /// The scan of a plan that only picks rows of one table, and would pick the same at any time.
-pub(super) fn only_scan(plan: &LogicalPlan) -> Option<(&TableScan, Table)> {
+pub(crate) fn only_scan(plan: &LogicalPlan) -> Option<(&TableScan, Table)> {
     let varies = |expr: &Expr| {
         Ok(match expr {
             Expr::ScalarFunction(call) => call.func.signature().volatility != Volatility::Immutable,
@@ -52,12 +53,38 @@ pub(super) fn only_scan(plan: &LogicalPlan) -> Option<(&TableScan, Table)> {
     }
 }
 
-fn missing(snapshot: &Snapshot, slots: &RangeInclusive<Slot>) -> Vec<(Slot, Slot)> {
+/// The slots that are neither gaps nor deleted.
+pub(crate) fn held(snapshot: &Snapshot) -> SlotSet {
     let mut held = snapshot.extent.covered().clone();
     if let Some(last) = snapshot.extent.first().and_then(|first| first.checked_sub(1)) {
         held.remove(0..=last);
     }
-    held.missing(slots.clone())
+    held
+}
+
+/// The same plan, in which each table has only some slots.
+pub(crate) fn confined(plan: LogicalPlan, slots: &SlotSet) -> Result<LogicalPlan> {
+    let confine = |node: LogicalPlan| {
+        let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
+        if TableAt::of(scan).is_none() {
+            return Ok(Transformed::no(node));
+        }
+        let slot = Expr::Column(Column::new(Some(scan.table_name.clone()), "slot"));
+        let outside = |(first, last): (Slot, Slot)| {
+            slot.clone().lt(lit(first)).or(slot.clone().gt(lit(last)))
+        };
+        let from = slots
+            .first()
+            .map_or(Some(lit(false)), |first| (first > 0).then(|| slot.clone().gt_eq(lit(first))));
+        let to =
+            slots.last().filter(|&last| last < Slot::MAX).map(|last| slot.clone().lt_eq(lit(last)));
+        let holes = slots.holes().into_iter().map(outside);
+        let Some(filter) = holes.chain(from).chain(to).tree_reduce(Expr::and) else {
+            return Ok(Transformed::no(node));
+        };
+        LogicalPlanBuilder::from(node).filter(filter)?.build().map(Transformed::yes)
+    };
+    Ok(plan.transform_up_with_subqueries(confine)?.data)
 }
 
 impl Engine {
@@ -98,7 +125,7 @@ impl Engine {
         );
         let part = |start: Slot| {
             let slots = start..=last.min(start.saturating_add(size - 1));
-            Part { missing: missing(snapshot, &slots), slots, head, digest }
+            Part { missing: held(snapshot).missing(slots.clone()), slots, head, digest }
         };
         Ok((first..=last).step_by(size as usize).map(part).collect())
     }
@@ -113,17 +140,11 @@ impl Engine {
         let (Part { slots, .. }, (_, table)) = (part, only_scan(&plan).ok_or(QueryError::Moved)?);
         if snapshot.extent.last() < Some(part.head) {
             return Err(QueryError::Behind(part.head));
-        } else if missing(snapshot, slots) != part.missing
+        } else if held(snapshot).missing(slots.clone()) != part.missing
             || self.digest(snapshot, table, part.head).await? != part.digest
         {
             return Err(QueryError::Moved);
         }
-        let confine = |node: LogicalPlan| {
-            let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
-            let slot = Expr::Column(Column::new(Some(scan.table_name.clone()), "slot"));
-            let within = slot.clone().gt_eq(lit(*slots.start())).and(slot.lt_eq(lit(*slots.end())));
-            LogicalPlanBuilder::from(node).filter(within)?.build().map(Transformed::yes)
-        };
-        Ok(plan.transform_up(confine)?.data)
+        Ok(confined(plan, &vec![slots.clone().into_inner()].into())?)
     }
 }

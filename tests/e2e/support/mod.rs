@@ -1,6 +1,7 @@
 //! What the tests share: the server under test, its peers, and plain models to compare it with.
 
 pub mod actions;
+pub mod exports;
 pub mod get_block;
 mod node;
 pub mod queries;

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use async_graphql::parser::types::{ExecutableDocument, Selection, SelectionSet};
+use async_graphql::parser::types::{ExecutableDocument, OperationType, Selection, SelectionSet};
 
 /// The parser recurses over these.
 const MOST_BRACKETS: usize = 48;
@@ -74,12 +74,15 @@ fn after_string(text: &str) -> &str {
 }
 
 pub(super) fn check(document: &ExecutableDocument, most_depth: usize) -> Result<(), String> {
-    let operations = document.operations.iter().map(|(_, it)| &it.node.selection_set.node);
     let mut walk =
         Walk { document, most_depth, roots: 0, aliases: 0, selections: 0, copies: HashMap::new() };
-    for selections in operations {
+    for (_, operation) in document.operations.iter() {
         walk.roots = 0;
-        walk.visit(selections, Level::default())?;
+        walk.visit(&operation.node.selection_set.node, Level::default())?;
+        // If a second one failed, the reply would lose the id of the job that the first began.
+        if operation.node.ty == OperationType::Mutation {
+            at_most(walk.roots - typenames(&operation.node.selection_set.node), 1, "mutation")?;
+        }
     }
     // Validation goes through the fragments that no operation spreads, too.
     walk = Walk { selections: 0, ..walk };
@@ -87,6 +90,13 @@ pub(super) fn check(document: &ExecutableDocument, most_depth: usize) -> Result<
         (walk.aliases, walk.most_depth) = (0, usize::MAX);
         walk.visit(&fragment.node.selection_set.node, Level { depth: 1, ..Level::default() })
     })
+}
+
+/// Some clients add these by themselves.
+fn typenames(selections: &SelectionSet) -> usize {
+    let is_typename =
+        |it: &Selection| matches!(it, Selection::Field(it) if it.node.name.node == "__typename");
+    selections.items.iter().filter(|it| is_typename(&it.node)).count()
 }
 
 fn at_most(count: usize, most: usize, what: &str) -> Result<(), String> {

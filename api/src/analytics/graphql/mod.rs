@@ -1,5 +1,6 @@
 //! `POST /graphql`: runs a request within limits, and gives each error its code.
 
+mod exports;
 mod extent;
 mod inputs;
 mod outputs;
@@ -7,15 +8,14 @@ mod resolvers;
 
 use std::sync::Arc;
 
-use async_graphql::{
-    EmptyMutation, EmptySubscription, Error, ErrorExtensionValues, Request, ServerError, Value,
-};
+use async_graphql::{EmptySubscription, Error, ErrorExtensionValues, Request, ServerError, Value};
 use http::StatusCode;
 use serde_json::json;
 use warp::filters::BoxedFilter;
 use warp::reply::Response;
 use warp::{Filter, Reply};
 
+use self::exports::Mutation;
 use self::resolvers::Query;
 use super::session::{Refusal, Session};
 use crate::http::{Failure, body};
@@ -25,10 +25,10 @@ const PARSE_FAILED: &str = "GRAPHQL_PARSE_FAILED";
 const VALIDATION_FAILED: &str = "GRAPHQL_VALIDATION_FAILED";
 const BAD_INPUT: &str = "BAD_USER_INPUT";
 
-type Schema = async_graphql::Schema<Query, EmptyMutation, EmptySubscription>;
+type Schema = async_graphql::Schema<Query, Mutation, EmptySubscription>;
 
 pub(super) fn route(session: BoxedFilter<(Arc<Session>,)>) -> BoxedFilter<(Response,)> {
-    let schema = Schema::new(Query, EmptyMutation, EmptySubscription);
+    let schema = Schema::new(Query, Mutation, EmptySubscription);
     let asked = warp::path!("graphql").and(warp::post()).and(session).and(body(LARGEST));
     asked
         .then(move |session, body| serve(schema.clone(), session, body))

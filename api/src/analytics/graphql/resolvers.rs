@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use async_graphql::{Context, Object, Result};
+use async_graphql::{Context, ID, Object, Result};
 use itertools::Itertools;
 use metrics::{counter, histogram};
 use serde_json::json;
@@ -11,6 +11,7 @@ use slotflow_query::analytics::{
     Dimension, Filters, Grouping, Key, Measure, Metric, Question, Rows, Shape,
 };
 
+use super::exports::{self, ExportJob};
 use super::inputs::{
     self, BigInt, Commitment, Date, GroupByDimension, PaginationInput, Signature, SortInput,
     TimeBucket, TransactionFilters,
@@ -160,6 +161,11 @@ impl Query {
             .rows()
             .first()
             .map(|record| FailedTransaction::from(record.clone()).into()))
+    }
+
+    /// How far an export is, unless there is none or it has expired.
+    async fn export_job(&self, context: &Context<'_>, id: ID) -> Result<Option<ExportJob>> {
+        exports::job(context, &id).await
     }
 
     /// What `transactions` would cost with these arguments.
