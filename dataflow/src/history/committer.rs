@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use slotflow_chain::{Slot, SlotSet, describe};
 use slotflow_query::{Engine, Unstored};
+use slotflow_sinks::clickhouse::ClickHouseError::Request;
 use slotflow_sinks::idls::UsedIdls;
 use slotflow_sinks::{Batch, Disk, DiskError, Retention, Rewrite, Store, StoreError};
 use tokio::task::block_in_place;
@@ -45,7 +46,8 @@ impl Committer {
     /// Commits until nothing is left.
     pub(super) async fn run(mut self) -> Result<(), HistoryError> {
         let _abort = AbortOnPanic;
-        let (mut retry, mut upkeep) = (POLL, Upkeep { next: Instant::now(), error: None });
+        let (mut retry, mut upkeep) =
+            (POLL, Upkeep { next: Instant::now(), error: None, is_cut_off: false });
         let mut rewrite: Option<Rewrite> = None;
         loop {
             let (stopping, is_asked) = (self.drained.is_cancelled(), self.redecoding.is_waiting());
@@ -56,8 +58,7 @@ impl Committer {
             let drained = self.drained.clone();
             let result = patiently(drained.clone(), self.commit(&blocks)).await?;
             let mut is_busy = !blocks.is_empty();
-            // ClickHouse is there, so an upkeep that failed for want of it need not wait.
-            if is_busy && result.is_ok() && matches!(self.store, Store::ClickHouse(_)) {
+            if is_busy && result.is_ok() && std::mem::take(&mut upkeep.is_cut_off) {
                 upkeep.next = Instant::now();
             }
             if result.is_ok() && !rewrite.as_ref().is_some_and(Rewrite::holds_files) {
@@ -177,9 +178,11 @@ impl Committer {
                     && matches!(self.store, Store::Parquet(_)) => {}
             Ok(()) => upkeep.error = None,
             Err(error) => {
+                let is_cut_off = matches!(&error, StoreError::ClickHouse(it @ Request(_)) if it.code().is_none());
                 let error = describe(&error);
                 tracing::warn!("cannot compact the store or apply retention: {error}");
-                *upkeep = Upkeep { next: Instant::now() + LONGEST_RETRY, error: Some(error) };
+                *upkeep =
+                    Upkeep { next: Instant::now() + LONGEST_RETRY, error: Some(error), is_cut_off };
             }
         }
     }
@@ -188,6 +191,8 @@ impl Committer {
 struct Upkeep {
     next: Instant,
     error: Option<String>,
+    /// It failed for want of ClickHouse, so it need not wait once a commit has worked.
+    is_cut_off: bool,
 }
 
 /// Gives up on `work` if it goes on long after the input has ended.
