@@ -52,7 +52,7 @@ fn sum<'a>(rows: impl IntoIterator<Item = &'a Value>, column: &str) -> i64 {
 async fn mainnet_blocks_give_the_figures_of_solana_etl_as_corrected() {
     let Some(data) = data() else { return };
     let (folder, names) = (Folder::new(), ["110130000.json.gz", "110360000.json.gz"]);
-    let mut moved_by_rent = Vec::new();
+    let (mut moved_by_rent, mut paid) = (Vec::new(), Vec::new());
     for name in names {
         let path = data.join("blocks").join(name);
         folder.write(&format!("blocks/{}/{name}", &name[..9]), std::fs::read(&path).unwrap());
@@ -65,7 +65,16 @@ async fn mainnet_blocks_give_the_figures_of_solana_etl_as_corrected() {
             ["createAccount", "createAccountWithSeed", "closeAccount"]
                 .map(|kind| text.matches(&format!(r#""type":"{kind}""#)).count())
         };
-        moved_by_rent.push(successful.flat_map(count).sum::<usize>());
+        moved_by_rent.push(successful.clone().flat_map(count).sum::<usize>());
+        let calls = successful.flat_map(|entry| {
+            let inner = list(&entry["meta"]["innerInstructions"])
+                .iter()
+                .flat_map(|it| list(&it["instructions"]));
+            list(&entry["transaction"]["message"]["instructions"]).iter().chain(inner)
+        });
+        let calls =
+            calls.filter(|it| it["program"] == "system" && it["parsed"]["type"] == "transfer");
+        paid.push(calls.map(|it| it["parsed"]["info"].clone()).collect_vec());
     }
     folder.output(&words(&format!("{LOAD} --destination_dir out --destination_format CSV"))).await;
     let [blocks, transactions, transfers, errors] = read(
@@ -110,6 +119,16 @@ async fn mainnet_blocks_give_the_figures_of_solana_etl_as_corrected() {
             (of_sol + by_rent, of_tokens)
         );
     }
+    assert_eq!(paid.iter().map(|all| sum(all, "lamports")).collect_vec(), [18801735953, 151795252]);
+    let mut rows = transfers.iter().map(|row| shown(row, "source destination value")).counts();
+    for info in paid.concat() {
+        let left = rows.get_mut(&shown(&info, "source destination lamports")).unwrap();
+        *left = left.checked_sub(1).unwrap();
+    }
+    let mint =
+        transactions.iter().find(|row| row["signature"].as_str().unwrap().starts_with("2XMqtpXp"));
+    let figures = shown(mint.unwrap(), "fee numInstructions numAccounts lamportsOut lamportsIn");
+    assert_eq!(figures, "10000 21 14 -11981200 11971200");
     let swap = transactions
         .iter()
         .find(|row| row["signature"].as_str().unwrap().starts_with("44DLZ5ez"))

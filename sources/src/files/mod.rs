@@ -27,6 +27,8 @@ const EXTENSIONS: [&str; 4] = [".json", ".json.gz", ".geyser", ".geyser.gz"];
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// The most JSON for one block. The largest on mainnet are under a fifth of this.
 pub(crate) const LARGEST_BLOCK: u64 = 1 << 30;
+/// Room that is not used costs nothing, and growing would copy all that came before.
+const USUAL_BLOCK: usize = 24 << 20;
 
 /// A file that cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +72,10 @@ fn collect(folder: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
         if name.starts_with('.') {
             continue;
         } else if path.is_dir() {
-            collect(&path, files)?;
+            // Reading it then fails with the cause, as for a file, and the rest go on.
+            if collect(&path, files).is_err() {
+                files.push(path);
+            }
         } else if EXTENSIONS.iter().any(|extension| name.ends_with(extension)) {
             files.push(path);
         } else {
@@ -108,12 +113,13 @@ pub fn read(path: &Path, mut take: impl FnMut(Block) -> bool) -> Result<(), File
         if name_of(path).contains(".geyser") {
             return Ok(capture::read(reader, &mut take)?);
         }
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(USUAL_BLOCK);
         if reader.take(LARGEST_BLOCK + 1).read_to_end(&mut bytes)? as u64 > LARGEST_BLOCK {
             return Err(Cause::TooLarge);
         }
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        take(get_block::parse(&text, &numbers_in_name(path))?);
+        let block = get_block::parse(&encoding_rs::UTF_8.decode(&bytes).0, &numbers_in_name(path))?;
+        drop(bytes);
+        take(block);
         Ok(())
     };
     read().map_err(|cause| FileError { path: path.to_owned(), cause })
