@@ -28,8 +28,8 @@ def loaded(args: argparse.Namespace, name: str, store: str = "") -> Iterator[Htt
     os.mkfifo(feed)
     config = f"port: {port}\nsources: {{chain: {{files: chain.geyser}}}}\nstore: {{{store}}}"
     config += "\nrate_limit: false"
-    rows = args.rows * (10 if name == "tenfold" else 1)
-    if store == TENFOLD:
+    rows = args.rows * (10 if name.endswith("tenfold") else 1)
+    if store.startswith(TENFOLD):
         config += f"\nviews: {json.dumps(NO_VIEWS)}"
     (folder / "config.yaml").write_text(config)
     with serving([args.slotflow, "run", str(folder / "config.yaml")], port) as (server, pid):
@@ -87,20 +87,23 @@ def stores(description: str | None) -> Iterator[tuple[Path, dict[str, Http], Htt
     parser.add_argument("--rows", type=int, default=20_000_000, help="of instructions, roughly")
     parser.add_argument("--seed", default="1", help="of the simulated chain")
     parser.add_argument("--tenfold", action="store_true", help="also look up in ten times as many")
-    parser.add_argument("--through", action="store_true", help="also with ClickHouse as the store")
+    parser.add_argument("--through", action="store_true", help="ClickHouse as a store, and as those")
     args = parser.parse_args()
 
     with ExitStack() as stack:
         servers = {"parquet": stack.enter_context(loaded(args, "parquet"))}
-        for name in ["onefold", "tenfold"] if args.tenfold else []:
-            servers[name] = stack.enter_context(loaded(args, name, TENFOLD))
         port = free_port()
         words = ["--path", str(args.folder / "peer"), "--http-port", str(port)]
         words += ["--tcp-port", str(free_port())]
         peer, _ = stack.enter_context(serving([str(CLICKHOUSE), *words], port))
+        url = f"url: 'http://127.0.0.1:{port}'"
         if args.through:
-            store = f"clickhouse: {{url: 'http://127.0.0.1:{port}'}}"
-            servers["through"] = stack.enter_context(loaded(args, "through", store))
+            servers["through"] = stack.enter_context(loaded(args, "through", f"clickhouse: {{{url}}}"))
+        for name in ["onefold", "tenfold"] if args.tenfold else []:
+            own, store = name, TENFOLD
+            if args.through:
+                own, store = f"through-{name}", f"{TENFOLD}, clickhouse: {{{url}, database: {name}}}"
+            servers[name] = stack.enter_context(loaded(args, own, store))
         for server in [*servers.values(), peer]:
             server.connection.close()
         yield args.folder / "parquet" / "slotflow-data", servers, peer
