@@ -228,7 +228,7 @@ async fn replies_logs_and_metrics_say_what_operators_expect() {
     let preflight = server.request(Method::OPTIONS, "/api/v1/query").send().await.unwrap();
     assert_eq!(
         (preflight.status().as_u16(), header(&preflight, "access-control-allow-methods")),
-        (204, Some("GET, POST"))
+        (204, Some("GET, POST, DELETE"))
     );
 
     // Its body takes over two seconds to come.

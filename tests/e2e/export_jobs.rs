@@ -4,18 +4,15 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::access::{IDLE, LIMITED, header, tiers};
-use crate::support::exports::job_path;
+use crate::support::exports::{MILLION, endless, job_path};
 use crate::support::{Folder, Geyser, OwnClickHouse, Redis, Server, blocks, eventually};
 
 fn small() -> Value {
     json!({"sql": "SELECT 1 AS one"})
 }
 
-/// It has 10^12 rows to go through.
-fn endless() -> Value {
-    let numbers = format!("WITH n AS (SELECT unnest({:?}) AS n)", Vec::from_iter(0..1000));
-    let million = "million AS (SELECT a.n | b.n AS n FROM n a, n b)";
-    json!({"sql": format!("{numbers}, {million} SELECT max(x.n | y.n) FROM million x, million y")})
+fn long() -> Value {
+    json!({"sql": endless("max(x.n | y.n)")})
 }
 
 async fn reach(server: &Server, job: &Value, status: &str) {
@@ -74,6 +71,12 @@ async fn a_link_needs_no_key_takes_ranges_and_cannot_be_changed_or_outlast_its_f
     let server = folder.run(&format!("{IDLE}exports: {{expiry: 4s, secret: new}}\n")).await;
     assert_eq!(server.fetch(link).await.status(), 403);
     assert!(server.completed(&export.job).await.bytes == export.bytes);
+    let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, b"new");
+    for (expires, status) in [(1_700_000_000u64, 410), (99_000_000_000, 200)] {
+        let link = format!("/exports/{id}/export.parquet?expires={expires}");
+        let signature = hex::encode(ring::hmac::sign(&key, link.as_bytes()));
+        assert_eq!(server.fetch(&format!("{link}&signature={signature}")).await.status(), status);
+    }
     let brief = server.export(small()).await.job;
     let kept = folder.path("slotflow-data/exports").join(brief["id"].as_str().unwrap());
     assert!(kept.exists());
@@ -86,7 +89,7 @@ async fn a_link_needs_no_key_takes_ranges_and_cannot_be_changed_or_outlast_its_f
 async fn jobs_take_turns_can_be_cancelled_and_go_on_after_a_restart() {
     let folder = Folder::new();
     let mut server = folder.run(IDLE).await;
-    let long = [server.begin_export(&endless()).await, server.begin_export(&endless()).await];
+    let long = [server.begin_export(&long()).await, server.begin_export(&long()).await];
     for job in &long {
         reach(&server, job, "PROCESSING").await;
     }
@@ -140,7 +143,15 @@ async fn a_job_waits_for_clickhouse_to_come_back() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_floor_the_caps_and_the_quota_hold() {
     let folder = Folder::new();
-    let mut server = folder.run_with(IDLE, &[("EXPORT_MIN_FREE_SPACE_GB", "1e9")]).await;
+    let mut server = folder.run(&format!("{IDLE}exports: {{path: config.yaml/hush}}\n")).await;
+    let (status, reply) = server.try_export(&small()).await;
+    assert!(status == 503 && !reply.to_string().contains("hush"), "{reply}");
+    server.terminate().await;
+    server = folder.run(IDLE).await;
+    let begun = server.begin_export(&long()).await;
+    server.terminate().await;
+    server = folder.run_with(IDLE, &[("EXPORT_MIN_FREE_SPACE_GB", "1e9")]).await;
+    assert_eq!(server.ended(&begun).await["error"], "the disk has no room for exports");
     assert_eq!(server.try_export(&small()).await.0, 507);
     let query = r#"mutation { exportQuery(config: {format: CSV, sql: "SELECT 1"}) { id } }"#;
     let (_, reply) = server.graphql(query, json!({})).await;
@@ -194,7 +205,7 @@ async fn any_replica_reports_and_cancels_and_those_with_one_folder_serve_its_fil
     let elsewhere = far.fetch(export.job["downloadUrl"].as_str().unwrap()).await;
     assert!(elsewhere.text().await.unwrap().contains("another replica"));
 
-    let long = owner.begin_export(&endless()).await;
+    let long = owner.begin_export(&long()).await;
     reach(&far, &long, "PROCESSING").await;
     cancel(&far, &long).await;
     reach(&owner, &long, "CANCELLED").await;
@@ -202,4 +213,23 @@ async fn any_replica_reports_and_cancels_and_those_with_one_folder_serve_its_fil
 
     far.export(small()).await;
     assert_eq!(near.try_export(&small()).await.0, 429);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn progress_rises_with_the_rows() {
+    let folder = Folder::new();
+    let server = folder.run(IDLE).await;
+    let request = json!({"sql": format!("{} SELECT n FROM million", *MILLION), "format": "csv"});
+    let (path, mut seen) = (job_path(&server.begin_export(&request).await), Vec::new());
+    eventually("the export to complete", async || {
+        let job = server.get(&path).await;
+        seen.push((job["progress"].as_f64().unwrap(), job["rowCount"].as_u64()));
+        (job["status"] == "COMPLETED").then_some(())
+    })
+    .await;
+    assert!(seen.is_sorted() && seen.last() == Some(&(100.0, Some(1_000_000))));
+    assert!(
+        seen.iter()
+            .any(|(percent, rows)| (50.0..99.0).contains(percent) && *rows < Some(1_000_000))
+    );
 }

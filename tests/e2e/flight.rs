@@ -1,6 +1,7 @@
 //! Arrow Flight and Flight SQL, through pyarrow and the ADBC driver.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -9,8 +10,9 @@ use tokio::process::{Child, ChildStdout, Command};
 use tokio::time::timeout;
 use yellowstone_grpc_proto::prelude::SlotStatus;
 
-use crate::access::{LIMITED, tiers};
+use crate::access::{IDLE, LIMITED, tiers};
 use crate::support::actions::list;
+use crate::support::exports::endless;
 use crate::support::{
     Backend, Folder, Geyser, PATIENCE, Server, assert_same, blocks, simulator, spaced,
 };
@@ -206,6 +208,35 @@ async fn a_tail_resumes_by_its_cursor_and_takes_back_a_dead_fork() {
         json!(rows.collect_vec()),
         json!([[dead.meta.slot, 1], [dead.meta.slot, -1], [chain[1].meta.slot, 1]])
     );
+
+    let mut steps = vec![python.eval(&open("views.program_activity", &snapshot["cursor"])).await];
+    while steps[steps.len() - 1]["slot"] != chain[1].meta.slot {
+        steps.push(python.eval("step(tail)").await);
+    }
+    assert!(steps.iter().all(|step| step["type"] == "changes"));
+    let rows = steps.iter().chain([&snapshot]).flat_map(|step| list(&step["rows"]));
+    let calls =
+        rows.map(|row| row["diff"].as_i64().unwrap() * row["instructions"].as_i64().unwrap());
+    let all = server.sql("processed", "SELECT count(*) AS n FROM instructions").await;
+    assert_eq!(all["rows"][0]["n"], calls.sum::<i64>());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn promise_6_an_endless_result_is_worked_out_no_faster_than_it_is_read() {
+    let folder = Folder::new();
+    let server = folder.run(IDLE).await;
+    let (mut python, sql) = (Python::start(&server), endless("x.n AS a, y.n AS b"));
+    assert_eq!(
+        python.eval(&format!("(rows := get({sql:?})).read_chunk().data.num_columns")).await,
+        2
+    );
+    let memory = async || server.metric("memory_heap_used_bytes").await.unwrap();
+    let before = memory().await;
+    for _ in 0..3 {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert_eq!(python.eval("rows.read_chunk().data.num_columns").await, 2);
+    }
+    assert!(memory().await - before < 100e6);
 }
 
 #[tokio::test(flavor = "multi_thread")]

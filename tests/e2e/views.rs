@@ -229,8 +229,9 @@ async fn promise_5_a_failure_leaves_with_its_window_and_a_huge_key_or_join_stops
     for (name, cause) in
         [("share", "Divide by zero"), ("long", "65 kB"), ("pairs", "pairs at once")]
     {
-        let view = server.listed(name).await;
-        assert!(view["error"].as_str().is_some_and(|error| error.contains(cause)), "{view}");
+        let error = async || server.listed(name).await["error"].as_str().map(str::to_owned);
+        let error = eventually("the view to fail", error).await;
+        assert!(error.contains(cause), "{error}");
     }
     geyser.finalize(&chain[2..]).await;
     server.reach("/finalized", chain[2].meta.slot).await;

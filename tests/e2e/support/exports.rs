@@ -1,5 +1,7 @@
 //! Export jobs, as a client sees them.
 
+use std::sync::LazyLock;
+
 use serde_json::Value;
 
 use super::{Folder, Server, eventually};
@@ -10,6 +12,19 @@ pub struct Export {
     pub job: Value,
     pub bytes: Vec<u8>,
     pub manifest: Value,
+}
+
+/// A table of that many rows, which needs no history.
+pub static MILLION: LazyLock<String> = LazyLock::new(|| {
+    let numbers = Vec::from_iter(0..1000);
+    format!(
+        "WITH n AS (SELECT unnest({numbers:?}) AS n), million AS (SELECT a.n | b.n AS n FROM n a, n b)"
+    )
+});
+
+/// A query that has 10^12 rows to go through.
+pub fn endless(columns: &str) -> String {
+    format!("{} SELECT {columns} FROM million x, million y", *MILLION)
 }
 
 pub fn job_path(job: &Value) -> String {
