@@ -150,14 +150,15 @@ impl Exports {
     }
 
     /// Stops a job, or deletes the file of one that has completed.
-    pub(crate) async fn cancel(&self, id: &str) -> Result<Option<Job>, Failure> {
+    pub(crate) async fn cancel(self: &Arc<Self>, id: &str) -> Result<Option<Job>, Failure> {
+        let Some(folder) = Folder::of(&self.root, id) else { return Ok(None) };
+        // It may be one that nobody has taken up yet.
+        block_in_place(|| self.tend(&folder))?;
         let running = self.running.lock().get(id).cloned();
         if let Some(running) = running {
             running.cancel().await;
         }
-        let Some((folder, job)) = Folder::of(&self.root, id).zip(self.job(id).await?) else {
-            return Ok(None);
-        };
+        let Some(job) = self.job(id).await? else { return Ok(None) };
         match (job.status, block_in_place(|| folder.read())?) {
             (Status::Failed | Status::Cancelled, _) => {}
             (_, Some(record)) if record.job.has_ended() => {

@@ -52,8 +52,8 @@ impl Exports {
         .boxed()
     }
 
-    /// The record, if its job has ended and not expired.
-    fn tend(self: &Arc<Self>, folder: &Folder) -> Result<Option<Record>, DiskError> {
+    /// Does what is due for one job. Gives its record if it has ended and not expired.
+    pub(super) fn tend(self: &Arc<Self>, folder: &Folder) -> Result<Option<Record>, DiskError> {
         match folder.read()? {
             Some(record) if record.job.has_expired() => folder.remove()?,
             Some(record) if record.job.has_ended() => {
