@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fjall::compaction::Leveled;
-use fjall::config::{CompressionPolicy, PartitioningPolicy};
+use fjall::config::PartitioningPolicy;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Snapshot};
 pub use fjall::{Error as ShelfError, Slice};
 
@@ -21,9 +21,9 @@ const CACHE_BYTES: u64 = 32 << 20;
 /// The least that the store allows. A start reads all of it.
 const JOURNAL_BYTES: u64 = 64 << 20;
 const MEMTABLE_BYTES: u64 = 4 << 20;
-/// These two size the level that is rewritten whole whenever so many tables have been added.
-const NEW_TABLES: u8 = 12;
-const TABLE_BYTES: u64 = 4 << 20;
+/// The store compacts one step for each memtable that it writes, and halts writes for good if those
+/// steps fall behind. So a step must move several memtables' worth: at one, a 1.4 GB view hangs.
+const TABLE_BYTES: u64 = 4 * MEMTABLE_BYTES;
 
 /// The SQL of each view that was made at run time.
 pub fn load_definitions(folder: &Path) -> Result<BTreeMap<String, String>, DiskError> {
@@ -62,12 +62,10 @@ impl Shelves {
     pub fn get(&self, name: &str) -> Result<Shelf, ShelfError> {
         // A whole table's filter can be too large for the cache, and is then read again for each key.
         let in_pieces = || PartitioningPolicy::new([false, true]);
-        let levels =
-            Leveled::default().with_l0_threshold(NEW_TABLES).with_table_target_size(TABLE_BYTES);
+        let levels = Leveled::default().with_l0_threshold(8).with_table_target_size(TABLE_BYTES);
         let options = || {
             KeyspaceCreateOptions::default()
                 .max_memtable_size(MEMTABLE_BYTES)
-                .data_block_compression_policy(CompressionPolicy::disabled())
                 .filter_block_partitioning_policy(in_pieces())
                 .index_block_partitioning_policy(in_pieces())
                 .compaction_strategy(Arc::new(levels))
